@@ -1,0 +1,26 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Tests that need real data, a download or a browser run with `make test MARKS=`.
+MARKS ?= not data and not download and not browser
+
+.PHONY: demo test
+
+demo: .venv/installed
+	$(BIN)/epsball demo
+
+test: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+	$(BIN)/pytest -m "$(MARKS)"
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-deps torchattacks
+	touch $@

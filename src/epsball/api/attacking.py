@@ -1,0 +1,183 @@
+"""`attack` and `transfer`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from os import PathLike
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from epsball import store
+from epsball.api.jobs import Folder, Job, Result, running
+from epsball.attacks.attack import Attack
+from epsball.attacks.catalogue import parse_attack
+from epsball.attacks.heads import Heads
+from epsball.data.dataset import Dataset
+from epsball.data.opening import dataset
+from epsball.data.sources import Tensors
+from epsball.evaluation.rates import NO_AIM
+from epsball.evaluation.settings import Settings
+from epsball.evaluation.transfer import Plan, Transfer
+from epsball.models.loading import ModelLike, as_model, load
+from epsball.models.model import Model
+from epsball.models.runtime import Device
+from epsball.stats import share, wilson
+from epsball.threat import Amount, parse_amount, parse_threat
+
+HeadsLike = Heads | str | PathLike[str]
+
+
+@dataclass(frozen=True)
+class AttackResult(Result):
+    images: Tensor = field(repr=False)
+    """[N, C, H, W] in [0, 1]."""
+    success: Tensor = field(repr=False)
+    """[N]: the model gets the image wrong, or with `targets`, answers the target."""
+    clean_accuracy: float | None
+    robust_accuracy: float | None
+    """Accuracy under this one attack, which is only an upper bound on robustness."""
+    error_rate: float | None
+    """The share of all images that are wrong after the attack."""
+    fooling_rate: float | None
+    """The share of the images right when clean that are wrong after the attack."""
+
+
+def attack(
+    model: ModelLike,
+    images: Any,
+    labels: Any = None,
+    attack: str | Attack = "mim",
+    *,
+    eps: Amount = "8/255",
+    norm: str = "linf",
+    steps: int | None = None,
+    step_size: Amount | None = None,
+    targets: Any = None,
+    heads: HeadsLike | None = None,
+    seed: int = 0,
+    batch_size: int | None = None,
+    precision: str = "auto",
+    device: Device = None,
+    out: Folder = None,
+    overwrite: bool = False,
+    keep_images: bool = True,
+    allow_low_accuracy: bool = False,
+) -> AttackResult:
+    """Makes an adversarial version of each image for one model.
+
+    `images` is a tensor (uint8, or floats in [0, 1]), a path, or an `epsball.dataset`. Without labels, the model's
+    clean predictions serve. `targets` is a class, one class per image, "least-likely", or "table" for the data's own
+    target column. With `out`, the images, tables and report are written there. Images that come from files or go to
+    files are rounded to 8 bits. With `keep_images=False`, memory does not grow with their number.
+    """
+    settings = Settings(seed, batch_size, precision, device, allow_low_accuracy)
+    with running("attack", settings) as job:
+        threat, attacks = parse_threat(eps, norm), _attacks([attack], steps, step_size)
+        data, models = dataset(images, labels), [as_model(model)]
+        rounds = out is not None or data.path is not None
+        plan = Plan(models, models, attacks, threat, targets, _heads(heads), False, True, rounds, out is not None)
+        work = _prepare(job, plan, data, settings, out, overwrite)
+        given = data.source.images if isinstance(data.source, Tensors) else torch.empty(0, *work.image_shape)
+        kept = [given.new_empty(0, *given.shape[1:], dtype=torch.float32)]
+        files = store.png_names(data) if job.folder else {}
+
+        def keep(ids: Tensor, clean: Tensor, adversarial: Tensor) -> None:
+            if keep_images:
+                kept.append(adversarial.to(given.device))
+            if job.folder:
+                for id_, before, after in zip(ids.tolist(), clean, adversarial, strict=True):
+                    store.write_png(before, job.folder / "clean" / files[id_])
+                    store.write_png(after, job.folder / "images" / files[id_])
+
+        rows, summary = work.run(keep)
+        rows["success"] = (rows.prediction != rows.label).where(rows.aim == NO_AIM, rows.prediction == rows.aim)
+        if files:
+            rows["file"] = rows.id.map(files)
+        (cell,) = summary["cells"]
+        robust = cell["images"] - cell["fooled"]
+        rates = {name: cell[name] for name in ("clean_accuracy", "error_rate", "fooling_rate")}
+        rates["robust_accuracy"] = share(robust, len(rows))
+        result = job.finish(summary | rates | {"interval": wilson(robust, len(rows))}, rows, work.examples)
+        success = torch.tensor(rows.success.to_numpy(bool), device=given.device)
+        return AttackResult(**vars(result), images=torch.cat(kept), success=success, **rates)
+
+
+def transfer(
+    sources: ModelLike | Sequence[ModelLike],
+    targets: ModelLike | Sequence[ModelLike],
+    images: Any,
+    labels: Any = None,
+    attacks: str | Attack | Sequence[str | Attack] = "mim",
+    *,
+    eps: Amount = "16/255",
+    norm: str = "linf",
+    steps: int | None = None,
+    step_size: Amount | None = None,
+    aim: Any = None,
+    heads: HeadsLike | Sequence[HeadsLike] | None = None,
+    only_correct: bool = False,
+    seed: int = 0,
+    batch_size: int | None = None,
+    precision: str = "auto",
+    device: Device = None,
+    out: Folder = None,
+    overwrite: bool = False,
+    allow_low_accuracy: bool = False,
+) -> Result:
+    """Runs every attack on every source model, and scores the images on every target model.
+
+    `aim` makes the attacks targeted, and takes what `attack` takes as `targets`. `only_correct` keeps just the
+    images that every model gets right. The result's `cells` hold the fooling rates.
+    """
+    settings = Settings(seed, batch_size, precision, device, allow_low_accuracy)
+    with running("transfer", settings) as job:
+        threat, parsed = parse_threat(eps, norm), _attacks(_several(attacks), steps, step_size)
+        data = dataset(images, labels)
+        from_, to = _models(_several(sources), _several(targets))
+        rounds = data.path is not None
+        plan = Plan(from_, to, parsed, threat, aim, _heads(heads), only_correct, False, rounds, out is not None)
+        work = _prepare(job, plan, data, settings, out, overwrite)
+        rows, summary = work.run()
+        return job.finish(summary, rows, work.examples)
+
+
+def _prepare(job: Job, plan: Plan, data: Dataset, settings: Settings, out: Folder, overwrite: bool) -> Transfer:
+    options = {
+        "threat": repr(plan.threat),
+        "attacks": [one.describe() for one in plan.attacks],
+        "aim": plan.aim.tolist() if hasattr(plan.aim, "tolist") else plan.aim,
+        "heads": [repr(heads) for heads in plan.heads],
+        "only_correct": plan.only_correct,
+        "seed": settings.seed,
+    }
+    job.write_to(out, overwrite, data, [*plan.sources, *plan.targets], **options)
+    work = Transfer(plan, data, settings)
+    for heads in work.heads if job.folder else ():
+        heads.save(f"{job.folder}/heads/{heads.fingerprint()}.safetensors")
+    return work
+
+
+def _several(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _attacks(attacks: Sequence[str | Attack], steps: int | None, step_size: Amount | None) -> list[Attack]:
+    size = None if step_size is None else parse_amount(step_size, "The step size")
+    return [parse_attack(one).with_steps(steps, size) for one in attacks]
+
+
+def _heads(heads: HeadsLike | Sequence[HeadsLike] | None) -> list[Heads]:
+    return [] if heads is None else [one if isinstance(one, Heads) else Heads.load(one) for one in _several(heads)]
+
+
+def _models(sources: list[ModelLike], targets: list[ModelLike]) -> tuple[list[Model], list[Model]]:
+    """A model that is both source and target is loaded once. Different models get different names."""
+    loaded: dict[ModelLike, Model] = {}
+    uses: Counter[str] = Counter()
+    for given in dict.fromkeys([*sources, *targets]):
+        model = as_model(given)
+        uses[model.name] += 1
+        loaded[given] = model if uses[model.name] == 1 else load(model, name=f"{model.name} ({uses[model.name]})")
+    return [loaded[given] for given in sources], [loaded[given] for given in targets]

@@ -1,0 +1,1 @@
+"""Attacks: an objective and a search, run by one driver."""

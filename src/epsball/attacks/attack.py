@@ -1,0 +1,68 @@
+"""An attack: an objective and a search."""
+
+import dataclasses
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from epsball.attacks.ascent import Ascent
+from epsball.attacks.driver import Search
+from epsball.attacks.objective import Edit, Exits, Objective, View
+from epsball.attacks.rules import Momentum, Rule
+from epsball.losses import Loss
+from epsball.messages import EpsballError, require
+
+Part = View | Edit | Exits | Rule | Loss
+
+
+@dataclass(frozen=True)
+class Attack:
+    """What a string such as "mim+se+ma" stands for. Add a view, edit, exits, rule or loss with `+`."""
+
+    search: Search[Any] = field(default_factory=Ascent)
+    objective: Objective = field(default_factory=Objective)
+    name: str = field(default="custom", compare=False)
+
+    def __add__(self, part: Part) -> "Attack":
+        return self.including(part, getattr(part, "__name__", type(part).__name__).lower())
+
+    def including(self, part: Part, label: str) -> "Attack":
+        search, objective = self.search, self.objective
+        if isinstance(part, View):
+            objective = replace(objective, views=(*objective.views, part))
+        elif isinstance(part, Edit):
+            objective = replace(objective, edits=(*objective.edits, part))
+        elif isinstance(part, Exits):
+            require(objective.exits == Exits(), f"{self.name} already reads every block. Use se or tr, not both.")
+            objective = replace(objective, exits=part)
+        elif not isinstance(part, Rule):
+            objective = replace(objective, loss=part)
+        elif isinstance(search, Ascent):
+            # Momentum remembers what the other rules made of the gradient.
+            rules = sorted((*search.rules, part), key=lambda rule: isinstance(rule, Momentum))
+            search = replace(search, rules=tuple(rules))
+        else:
+            raise EpsballError(f"{label} shapes the steps of bim, pgd or mim. It cannot be added to {self.name}.")
+        return Attack(search, objective, f"{self.name}+{label}")
+
+    def with_steps(self, steps: int | None, step_size: float | None) -> "Attack":
+        """A job's `steps` and `step_size`. They leave alone what the attack's own name has fixed."""
+        base = self.name.partition("+")[0]
+        changes: dict[str, Any] = {}
+        if steps is not None and base != "fgsm" and "steps=" not in base:
+            changes["steps"] = steps
+        if step_size is not None and base != "fgsm" and "step_size=" not in base:
+            require(hasattr(self.search, "step_size"), f"{base} chooses its own step size.")
+            changes["step_size"] = step_size
+        return replace(self, search=replace(self.search, **changes))
+
+    def describe(self) -> dict[str, Any]:
+        """Every setting, in a form fit for JSON."""
+        return {"name": self.name, "search": _describe(self.search), "objective": _describe(self.objective)}
+
+
+def _describe(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {"type": type(value).__name__, **{name: _describe(item) for name, item in vars(value).items()}}
+    if isinstance(value, tuple):
+        return [_describe(item) for item in value]
+    return value if isinstance(value, bool | int | float | str | None) else getattr(value, "__name__", repr(value))

@@ -1,0 +1,119 @@
+"""The one attack loop."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from epsball.attacks.problem import Problem, Tally
+from epsball.messages import require
+from epsball.progress import Advance, ignore
+from epsball.rows import select
+
+
+@dataclass
+class State:
+    """A search's progress. Every tensor, here and in subclasses, has one row per image."""
+
+    images: Tensor
+    """The latest point inside the ball."""
+    margin: Tensor
+    """The surrogate's margin there: positive if it is fooled, and minus infinity if that is not known."""
+
+
+S = TypeVar("S", bound=State)
+
+
+@dataclass(frozen=True)
+class Search(ABC, Generic[S]):
+    """A way of moving through the ball."""
+
+    steps: int
+
+    norms: ClassVar[tuple[str, ...]] = ("linf", "l2")
+    needs_gradients: ClassVar[bool] = True
+    stops_early: ClassVar[bool] = True
+    """Whether a white-box run may leave an image at the first point that fools the model."""
+    needs_exact_scores: ClassVar[bool] = False
+    """Whether it compares losses that differ by less than bf16's noise."""
+
+    def __post_init__(self) -> None:
+        require(self.steps >= 1, f"An attack needs at least 1 step, not {self.steps}.")
+
+    @abstractmethod
+    def init(self, problem: Problem) -> S: ...
+
+    @abstractmethod
+    def step(self, state: S, problem: Problem, index: int) -> S:
+        """The next state. It may reuse the old one's tensors."""
+
+    def result(self, state: S) -> Tensor:
+        """The answer for images that were not left early."""
+        return state.images
+
+
+Referee = Callable[[Tensor, Problem], Tensor]
+"""Says which images really fool the unmodified model."""
+
+Patience = Callable[[int, Tensor, Tensor], Tensor | None]
+"""Given the step, the running images' places in the pool and their best margins, says which ones to give up."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    images: Tensor
+    solved: Tensor
+    """The referee confirmed these images."""
+    closest: Tensor
+    """The best margin seen on the way."""
+    tally: Tally
+
+
+def run(
+    search: Search[Any],
+    problem: Problem,
+    referee: Referee | None = None,
+    patience: Patience | None = None,
+    advance: Advance = ignore,
+) -> Outcome:
+    """Runs a search. With a referee, solved images leave the pool, which keeps the model's batches full of work."""
+    clean = problem.clean
+    places = torch.arange(len(clean), device=clean.device)
+    closest = clean.new_full((len(clean),), -torch.inf)
+    outcome = Outcome(clean.clone(), torch.zeros_like(places, dtype=torch.bool), closest.clone(), Tally.empty(clean))
+
+    def record(rows: Tensor | slice, images: Tensor) -> None:
+        outcome.images[places[rows]] = images[rows]
+        outcome.closest[places[rows]] = closest[rows]
+        for name, values in vars(problem.tally).items():
+            getattr(outcome.tally, name)[places[rows]] = values[rows]
+
+    if len(clean) == 0 or problem.threat.eps == 0:
+        advance(len(clean))
+        return outcome
+    state = search.init(problem)
+    for index in range(search.steps + 1):
+        record_high = state.margin > closest
+        closest = torch.maximum(closest, state.margin.nan_to_num(-torch.inf, neginf=-torch.inf))
+        leaving = patience(index, places, closest) if patience else None
+        # A claim that the referee turned down is put to it again only once the margin has grown.
+        if referee and len(claims := (record_high & (state.margin > 0)).nonzero()[:, 0]):
+            confirmed = claims[referee(state.images[claims], problem.take(claims))]
+            outcome.solved[places[confirmed]] = True
+            leaving = outcome.solved[places] if leaving is None else leaving | outcome.solved[places]
+        if leaving is not None and leaving.any():
+            record(leaving, state.images)
+            advance(int(leaving.sum()) * (1 - index / search.steps))
+            staying = (~leaving).nonzero()[:, 0]
+            if len(staying) == 0:
+                return outcome
+            state, places, closest = select((state, places, closest), staying)
+            problem = problem.take(staying)
+        if index < search.steps:
+            state = search.step(state, problem, index)
+            advance(len(places) / search.steps)
+    record(slice(None), search.result(state))
+    return outcome

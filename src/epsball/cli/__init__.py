@@ -1,0 +1,35 @@
+"""The `epsball` command. Its modules import torch only once a command runs, so that help is instant."""
+
+import sys
+
+import typer
+
+from epsball.cli import attacking, demo, listing, terminal
+from epsball.messages import EpsballError, first_line
+
+app = typer.Typer(
+    help="Find out how easily an image classifier is fooled. Add --debug to any command to see tracebacks.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(demo.demo)
+app.command()(attacking.attack)
+app.command()(attacking.transfer)
+app.command()(attacking.fit_heads)
+app.command("list")(listing.list_)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        with terminal.showing_messages():
+            app([argument for argument in arguments if argument != "--debug"], prog_name="epsball")
+    except Exception as error:
+        if "--debug" in arguments:
+            raise
+        expected = isinstance(error, EpsballError | OSError)
+        text = error if expected else f"{type(error).__name__}: {first_line(error)}\nAdd --debug for the traceback."
+        print(f"Error: {text}", file=sys.stderr)
+        raise SystemExit(2) from None

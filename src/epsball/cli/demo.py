@@ -1,0 +1,25 @@
+"""The demo command."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import epsball as eb
+from epsball.cli import options as o
+from epsball.cli.terminal import print_result
+
+SOURCE = "deit_tiny_patch16_224.fb_in1k"
+TARGETS = ("resnet18.a1_in1k", "mobilenetv2_100.ra_in1k", SOURCE)
+ATTACKS = ("bim", "mim", "mim+ma", "mim+se+ma")
+
+
+def demo(
+    out: Annotated[Path, Option(help="The folder for the report.")] = Path("epsball-demo"),
+    device: o.Device = None,
+    as_json: o.Json = False,
+) -> None:
+    """Attack a few bundled photographs on one small model, and see whether that fools two others."""
+    photos = Path(__file__).parent / "photos"
+    result = eb.transfer(SOURCE, TARGETS, photos, attacks=ATTACKS, steps=20, device=device, out=out, overwrite=True)
+    print_result(result.summary, out, as_json)

@@ -1,0 +1,74 @@
+"""What the commands print."""
+
+import json
+import logging
+import sys
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from epsball.messages import EpsballWarning, logger
+
+
+@contextmanager
+def showing_messages() -> Iterator[None]:
+    """Notes and warnings as plain lines on standard error."""
+    handler = logging.StreamHandler()
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", EpsballWarning)
+            warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
+            yield
+    finally:
+        logger.removeHandler(handler)
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    table = Table(*(Column(header, overflow="fold") for header in headers), box=box.SIMPLE_HEAD, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 200).print(table)
+
+
+def print_result(summary: dict[str, Any], out: Path | None, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(summary, indent=1))
+    else:
+        _PRINTERS[summary["kind"]](summary)
+    if out is not None:
+        print(f"Report: {out / 'report.html'}", file=sys.stderr if as_json else sys.stdout)
+
+
+def _print_transfer(summary: dict[str, Any]) -> None:
+    from epsball.report.tables import grid, percent, span
+
+    def show(cell: Any, targeted: bool) -> str:
+        rates = cell["targeted"] if targeted else cell
+        return f"{percent(rates['rate' if targeted else 'fooling_rate'])} ({span(rates['interval'])})"
+
+    targets, rows = grid(summary["cells"])
+    for targeted in (False, True) if "targeted" in summary["cells"][0] else (False,):
+        what = "Targeted success" if targeted else "Fooling"
+        print(f"{what} rate (95% interval), {summary['images']} images, {summary['norm']} {summary['eps_label']}")
+        names = [(cell["source"], cell["attack"]) for cell in summary["cells"][:: len(targets)]]
+        lines = [[*name, *(show(cell, targeted) for cell in row)] for name, row in zip(names, rows, strict=True)]
+        print_table(["Source", "Attack", *targets], lines)
+
+
+def _print_attack(summary: dict[str, Any]) -> None:
+    from epsball.report.tables import percent, span
+
+    _print_transfer(summary)
+    print(f"Clean accuracy {percent(summary['clean_accuracy'])}, error rate {percent(summary['error_rate'])}")
+    print(f"Accuracy under this attack {percent(summary['robust_accuracy'])} ({span(summary['interval'])})")
+
+
+_PRINTERS = {"attack": _print_attack, "transfer": _print_transfer}

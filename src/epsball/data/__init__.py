@@ -1,0 +1,1 @@
+"""Reading images and labels from the forms in which users keep them."""

@@ -1,0 +1,60 @@
+"""From a picture file to the pixels that a viewer shows, framed for a model."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageCms, ImageOps
+from torch import Tensor
+
+from epsball.framing import Framing
+from epsball.messages import EpsballError, first_line
+
+SUFFIXES = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"}
+
+
+def decode(source: Path | bytes, name: str, framing: Framing) -> Tensor:
+    """uint8 [C, H, W]. A picture that already has the model's size keeps every pixel."""
+    try:
+        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as picture:
+            ImageOps.exif_transpose(picture, in_place=True)
+            pixels = np.array(_framed(_as_viewed(picture, framing.channels), framing))
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError, ImageCms.PyCMSError) as error:
+        raise EpsballError(f"Cannot read the image {name!r}: {first_line(error)}. Replace or remove it.") from error
+    return torch.from_numpy(np.atleast_3d(pixels).transpose(2, 0, 1))
+
+
+def to_picture(image: Tensor) -> Image.Image:
+    """A float image in [0, 1] of shape [C, H, W], rounded to 8 bits."""
+    pixels = (image.detach() * 255).round().to("cpu", torch.uint8).permute(1, 2, 0).numpy()
+    return Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0])
+
+
+def _as_viewed(picture: Image.Image, channels: int | None) -> Image.Image:
+    if picture.mode.startswith("I"):  # Pillow's own conversion would clip 16-bit values to white
+        picture = Image.fromarray((np.asarray(picture) / 257).round().clip(0, 255).astype(np.uint8))
+    elif picture.mode == "F":
+        values = np.asarray(picture)
+        picture = Image.fromarray((values * (255 if values.max() <= 1 else 1)).round().clip(0, 255).astype(np.uint8))
+    elif picture.mode == "CMYK" and (profile := picture.info.get("icc_profile")):
+        screen = ImageCms.createProfile("sRGB")
+        picture = ImageCms.profileToProfile(picture, io.BytesIO(profile), screen, outputMode="RGB") or picture
+    grey = channels == 1 or (channels is None and picture.mode in ("1", "L", "LA"))
+    if picture.has_transparency_data:
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    mode = "L" if grey else "RGB"
+    return picture if picture.mode == mode else picture.convert(mode)
+
+
+def _framed(picture: Image.Image, framing: Framing) -> Image.Image:
+    if framing.size is None or picture.size[::-1] == framing.size:
+        return picture
+    height, width = framing.size
+    across, down = (side / full for side, full in zip((width, height), picture.size, strict=True))
+    if not framing.squash:
+        across = down = max(across, down)
+    kept_width, kept_height = width / across * framing.crop_fraction, height / down * framing.crop_fraction
+    left, top = max((picture.width - kept_width) / 2, 0), max((picture.height - kept_height) / 2, 0)
+    box = (left, top, picture.width - left, picture.height - top)
+    return picture.resize((width, height), Image.Resampling[framing.interpolation.upper()], box)

@@ -1,0 +1,60 @@
+"""Single images, folders of images, and folders of class folders."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from epsball.data.dataset import Dataset, Label
+from epsball.data.decoding import SUFFIXES
+from epsball.data.sources import Files
+from epsball.messages import require, some_of
+
+RESULT_MARKER = "epsball-job.json"
+"""Marks a folder of results, which may lie inside a folder of data without being part of it."""
+
+
+def is_clutter(name: str) -> bool:
+    return name.startswith((".", "~$")) or name == "__MACOSX"
+
+
+def image_names(folder: Path) -> list[str]:
+    """Every image below a folder, as sorted relative paths with forward slashes."""
+    names = []
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        if RESULT_MARKER in files and Path(parent) != folder:
+            folders.clear()
+            continue
+        folders[:] = [name for name in folders if not is_clutter(name)]
+        prefix = "" if Path(parent) == folder else f"{Path(parent).relative_to(folder).as_posix()}/"
+        names += [prefix + name for name in files if not is_clutter(name) and Path(name).suffix.lower() in SUFFIXES]
+    return sorted(names)
+
+
+def from_files(folder: Path, names: Sequence[str], labels: Sequence[Label] | None = None) -> Dataset:
+    return Dataset(Files([folder / name for name in names]), names, range(len(names)), labels, path=folder)
+
+
+def from_folder(folder: Path) -> Dataset:
+    names = image_names(folder)
+    require(bool(names), f"There are no images in {folder}.")
+    loose = [name for name in names if "/" not in name]
+    classes = [name.partition("/")[0] for name in names]
+    if len(loose) == len(names) or set(classes) == {"images"}:
+        return from_files(folder, names)
+    require(
+        not loose,
+        f"{folder} holds both class folders and loose images, such as {some_of(loose, 2)}. Move those into a class "
+        "folder, or give --labels.",
+    )
+    if all(name.isdecimal() for name in classes):
+        return from_files(folder, names, [int(name) for name in classes])
+    return from_files(folder, names, classes)
+
+
+def training_classes(folder: Path) -> list[str]:
+    """Class names in the order that training on folders gives them. A test split may lack some of its neighbour's."""
+    own, trained = (
+        sorted(entry.name for entry in place.glob("*") if entry.is_dir() and not is_clutter(entry.name))
+        for place in (folder, folder.resolve().parent / "train")
+    )
+    return trained if set(own) <= set(trained) else own

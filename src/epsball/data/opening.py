@@ -1,0 +1,67 @@
+"""`dataset`: every way of naming data."""
+
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from epsball.data.dataset import Dataset, from_tensors, whole_numbers
+from epsball.data.folders import from_files, from_folder, is_clutter
+from epsball.data.parquet import from_parquet, parquet_files
+from epsball.data.splits import SPLITS, by_split, choose_split
+from epsball.data.tables import find_table, from_table
+from epsball.messages import require
+
+
+def dataset(
+    images: Any,
+    labels: Any = None,
+    *,
+    label_base: int | None = None,
+    split: str | None = None,
+    skip: int = 0,
+    limit: int | None = None,
+    training: bool = False,
+) -> Dataset:
+    """Images and labels for any call, read from disk as they are needed.
+
+    `images` is a tensor, an image file, a folder of images or of class folders, a folder with a label table, or
+    Parquet. `labels` is a table's path or one class number per image. `label_base` says whether numbers count from
+    0 or 1; for a table, the model settles that by default. `split` picks among Parquet files or sub-folders;
+    the default is the test split, or with `training`, the training split.
+    """
+    require(label_base in (None, 0, 1), f"--label-base is 0 or 1, not {label_base}.")
+    table = Path(labels).expanduser() if isinstance(labels, str | PathLike) else None
+    if isinstance(images, str | PathLike):
+        data = _from_path(Path(images).expanduser(), table, split, "train" if training else "test")
+    else:
+        require(table is None, "A label table names image files. Give tensors one class number per image.")
+        data = images if isinstance(images, Dataset) else from_tensors(images)
+    if labels is not None and table is None:
+        given = dict(zip(data.rows, whole_numbers(labels, len(data), "labels"), strict=True))
+        data = replace(data, labels=[given.get(row, 0) for row in range(len(data.names))], label_base=0)
+    if label_base is not None:
+        data = replace(data, label_base=label_base)
+    return data.subset(skip, limit)
+
+
+def _from_path(path: Path, table: Path | None, split: str | None, preferred: str) -> Dataset:
+    require(path.exists(), f"There is no file or folder at {path}.")
+    if path.suffix.lower() in (".csv", ".tsv") and path.is_file():
+        return from_table(path, path.parent)
+    if table is not None:
+        data = from_table(table, path if path.is_dir() else path.parent)
+        if path.is_dir():
+            return data
+        rows = [row for row in data.rows if path == data.source.paths[row]]  # type: ignore[attr-defined]
+        require(bool(rows), f"{table} does not list {path.name}.")
+        return replace(data, rows=rows)
+    if path.is_file():
+        return from_parquet([path]) if path.suffix.lower() == ".parquet" else from_files(path.parent, [path.name])
+    if files := parquet_files(path):
+        return from_parquet(choose_split(by_split(files, split), split, preferred))
+    table = find_table(path)
+    folders = {entry.name: [entry] for entry in path.iterdir() if entry.is_dir() and not is_clutter(entry.name)}
+    if split is not None or (table is None and folders and set(folders) <= set(SPLITS)):
+        return _from_path(choose_split(folders, split, preferred)[0], None, None, preferred)
+    return from_folder(path) if table is None else from_table(table, path)

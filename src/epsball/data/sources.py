@@ -1,0 +1,125 @@
+"""Where pixels come from. Each source reads only the rows that it is asked for."""
+
+import bisect
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from epsball.data.decoding import decode
+from epsball.framing import Framing
+from epsball.messages import EpsballError, require
+
+_ROUNDING_SLACK = 1e-5
+_SMALL_FILE_BYTES = 20_000
+
+
+class Source(Protocol):
+    def read(self, rows: Sequence[int], framing: Framing) -> Tensor:
+        """[len(rows), C, H, W], as uint8 or as floats in [0, 1]."""
+
+
+class Tensors:
+    """Images that are already in memory. They keep their size; the model resizes them."""
+
+    def __init__(self, images: Any) -> None:
+        try:
+            stacked = torch.stack(list(images)) if isinstance(images, list | tuple) else torch.as_tensor(images)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise EpsballError(
+                f"Images must be a path or a [N, C, H, W] tensor, not {type(images).__name__}."
+            ) from error
+        self.images = stacked.detach()
+        shape = tuple(self.images.shape)
+        require(len(shape) == 4, f"Images must have shape [N, C, H, W], not {shape}. For one image, use image[None].")
+        require(
+            shape[1] <= 4 or shape[3] not in (1, 3),
+            f"Images of shape {shape} have their channels last. Use images.permute(0, 3, 1, 2).",
+        )
+        require(
+            self.images.dtype == torch.uint8 or self.images.is_floating_point(),
+            f"Images must be uint8, or floats in [0, 1], not {self.images.dtype}.",
+        )
+        if self.images.is_floating_point() and self.images.numel():
+            low, high = map(float, self.images.aminmax())
+            require(not np.isnan(low), "The images contain NaN.")
+            cure = (
+                "Undo the normalisation, and give its mean and std to epsball.load."
+                if low < -_ROUNDING_SLACK
+                else "Divide by 255, or pass them as uint8."
+            )
+            in_range = low >= -_ROUNDING_SLACK and high <= 1 + _ROUNDING_SLACK
+            require(in_range, f"Float images must lie in [0, 1], and these span {low:.3g} to {high:.3g}. {cure}")
+
+    def read(self, rows: Sequence[int], framing: Framing) -> Tensor:
+        images = self.images[torch.as_tensor(rows, dtype=torch.long)]
+        return images.clamp_(0, 1) if images.is_floating_point() else images
+
+
+class Files:
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.paths = paths
+
+    def read(self, rows: Sequence[int], framing: Framing) -> Tensor:
+        return _decode_all([self.paths[row] for row in rows], [str(self.paths[row]) for row in rows], framing)
+
+
+class ParquetColumn:
+    """Encoded pictures in a column of Parquet files. Reading in rising order makes one pass over them."""
+
+    _ROWS_PER_READ = 128
+
+    def __init__(self, paths: Sequence[Path], counts: Sequence[int], column: str) -> None:
+        self.paths, self._column = paths, column
+        self._starts = np.cumsum([0, *counts]).tolist()
+        self._batches: Iterator[tuple[int, list[Any]]] = iter(())
+        self._first, self._held = 0, list[Any]()
+
+    def read(self, rows: Sequence[int], framing: Framing) -> Tensor:
+        encoded = {row: self._bytes(row) for row in sorted(rows)}
+        return _decode_all([encoded[row] for row in rows], [f"row {row}" for row in rows], framing)
+
+    def _bytes(self, row: int) -> bytes:
+        if not self._held or not self._first <= row < self._first + 100 * self._ROWS_PER_READ:
+            self._batches, self._first, self._held = self._stream_from(row), 0, []
+        while not self._first <= row < self._first + len(self._held):
+            self._first, self._held = next(self._batches)
+        cell = self._held[row - self._first]
+        encoded = cell.get("bytes") if isinstance(cell, dict) else cell
+        if not isinstance(encoded, bytes):
+            raise EpsballError(f"Row {row} of the Parquet data holds no image bytes.")
+        return encoded
+
+    def _stream_from(self, row: int) -> Iterator[tuple[int, list[Any]]]:
+        import pyarrow.parquet as pq
+
+        for index in range(bisect.bisect_right(self._starts, row) - 1, len(self.paths)):
+            with pq.ParquetFile(self.paths[index], buffer_size=2**20, pre_buffer=False) as file:
+                start = self._starts[index]
+                for group in range(file.num_row_groups):
+                    if start + (size := file.metadata.row_group(group).num_rows) <= row:
+                        start += size
+                        continue
+                    for batch in file.iter_batches(self._ROWS_PER_READ, [group], [self._column], use_threads=False):
+                        yield start, batch.column(0).to_pylist()
+                        start += len(batch)
+
+
+def _decode_all(sources: Sequence[Path | bytes], names: Sequence[str], framing: Framing) -> Tensor:
+    # Pillow releases the GIL while it decodes, but for thumbnails the threads cost more than they gain.
+    if all(isinstance(source, bytes) and len(source) < _SMALL_FILE_BYTES for source in sources):
+        images = [decode(source, name, framing) for source, name in zip(sources, names, strict=True)]
+    else:
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            images = list(pool.map(lambda source, name: decode(source, name, framing), sources, names))
+    for image, name in zip(images, names, strict=True):
+        require(
+            image.shape[1:] == images[0].shape[1:],
+            f"{name!r} and {names[0]!r} differ in size, and the model does not say which it wants. Give --size.",
+        )
+    channels = max(len(image) for image in images)
+    return torch.stack([image.expand(channels, -1, -1) for image in images])

@@ -1,0 +1,28 @@
+"""Choosing among a data set's training, validation and test parts."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from epsball.messages import note, unknown
+
+SPLITS = ("test", "validation", "valid", "val", "train")
+
+
+def by_split(files: Sequence[Path], wanted: str | None) -> dict[str, list[Path]]:
+    """Files by the split that their name or folder mentions."""
+    splits: dict[str, list[Path]] = {}
+    for path in files:
+        words = [*re.split(r"[\W_]", path.stem.lower()), path.parent.name.lower()]
+        splits.setdefault(next((word for word in words if word in (*SPLITS, wanted)), "other"), []).append(path)
+    return splits
+
+
+def choose_split(splits: dict[str, list[Path]], wanted: str | None, preferred: str) -> list[Path]:
+    if wanted is None:
+        wanted = next(name for name in (preferred, *SPLITS, "other") if name in splits)
+        if len(splits) > 1:
+            note(f"Using the {wanted} split. Choose another with --split.")
+    if wanted not in splits:
+        raise unknown("split", wanted, splits)
+    return splits[wanted]

@@ -1,0 +1,1 @@
+"""Running attacks over data sets and counting what happened."""

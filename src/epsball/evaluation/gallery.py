@@ -1,0 +1,60 @@
+"""The few pictures that a report shows."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from epsball.messages import EpsballError
+from epsball.models.classifier import Classifier
+from epsball.models.gradcam import GradCam
+
+
+@dataclass(frozen=True)
+class Example:
+    captions: dict[str, str | float | bool]
+    pictures: dict[str, Tensor]
+    """[C, H, W]: clean, adversarial, perturbation, and where Grad-CAM works, clean_cam and adversarial_cam."""
+
+
+class Illustrator:
+    """Shows how one model sees an image before and after an attack."""
+
+    def __init__(self, classifier: Classifier) -> None:
+        self._classifier = classifier
+
+    def __call__(
+        self, clean: Tensor, adversarial: Tensor, label: int, answers: tuple[int, int], **captions: str
+    ) -> Example:
+        change = adversarial - clean
+        largest = float(change.abs().max())
+        pictures = {"clean": clean, "adversarial": adversarial, "perturbation": 0.5 + change / (2 * largest or 1)}
+        pictures |= self._cams(torch.stack([clean, adversarial]), label)
+        return Example(
+            {
+                **captions,
+                "model": self._classifier.model.name,
+                "label": self._class_name(label),
+                "before": self._class_name(answers[0]),
+                "after": self._class_name(answers[1]),
+                "wrong": answers[1] != label,
+                "magnified": 0.5 / largest if largest else 1.0,
+            },
+            {name: picture[:3].float().cpu() for name, picture in pictures.items()},
+        )
+
+    def _cams(self, pair: Tensor, label: int) -> dict[str, Tensor]:
+        try:
+            maps = self._gradcam(self._classifier.place(pair), torch.tensor([label, label], device=pair.device))
+        except (EpsballError, RuntimeError):  # not every model has a grid of features, or gradients
+            return {}
+        return {"clean_cam": maps[:1], "adversarial_cam": maps[1:]}
+
+    @cached_property
+    def _gradcam(self) -> GradCam:
+        return GradCam(self._classifier)
+
+    def _class_name(self, number: int) -> str:
+        names = self._classifier.model.class_names
+        return names[number].partition(",")[0] if names else f"class {number}"

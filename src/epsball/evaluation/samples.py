@@ -1,0 +1,83 @@
+"""A data set as one model sees it: framed pixels and class numbers."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from epsball.data.dataset import Dataset
+from epsball.data.labels import ModelClasses, class_numbers
+from epsball.framing import Framing
+from epsball.messages import EpsballError, note, warn
+from epsball.models.classifier import Classifier
+from epsball.models.model import Model
+from epsball.models.runtime import Device
+from epsball.rows import chunks
+from epsball.stats import chance_of_at_least
+from epsball.threat import to_levels
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Images are addressed by position: 0 to len - 1."""
+
+    data: Dataset
+    classifier: Classifier
+    framing: Framing
+    labels: Tensor | None
+    targets: Tensor | None
+    in_levels: bool = False
+    """Float input is rounded to 8 bits, because it is going to be saved."""
+
+    @classmethod
+    def of(cls, data: Dataset, model: Model, device: Device, batch_size: int | None) -> "Samples":
+        example = data.source.read(data.rows[:2], model.framing)
+        if len(example) == 0:
+            example = example.new_zeros(1, *example.shape[1:])
+        framing = replace(model.framing, channels=example.shape[1])
+        classifier = Classifier(model, example, device, batch_size)
+
+        def predict(rows: Sequence[int]) -> Tensor:
+            return classifier.predict(classifier.place(data.source.read(rows, framing)))
+
+        labels, targets = class_numbers(data, ModelClasses(classifier.classes, model.class_names, predict))
+        if labels is None:
+            note(f"There are no labels, so what {model.name} predicts for each clean image is taken as its label.")
+        return cls(data, classifier, framing, labels, targets)
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def ids(self, positions: Tensor) -> Tensor:
+        return torch.tensor([self.data.rows[position] for position in positions.tolist()], dtype=torch.long)
+
+    def names(self, positions: Tensor) -> list[str]:
+        return [self.data.names[row] for row in self.ids(positions).tolist()]
+
+    def images(self, positions: Tensor) -> Tensor:
+        pixels = self.data.source.read(self.ids(positions).tolist(), self.framing)
+        if pixels.shape[1:] != self.classifier.example.shape[1:]:
+            raise EpsballError(f"{self.names(positions)[0]!r} differs in size from the first images. Give --size.")
+        images = self.classifier.place(pixels)
+        return to_levels(images) if self.in_levels and pixels.is_floating_point() else images
+
+    def pools(self, size: int) -> Iterator[Tensor]:
+        return (torch.arange(rows.start, rows.stop) for rows in chunks(len(self), size))
+
+
+def check_accuracy(name: str, right: int, count: int, classes: int, *, stop: bool) -> None:
+    """A model that is near chance on clean images has the wrong labels or preprocessing, and looks hard to fool."""
+    near_chance = max(min(1.6 / classes, 0.6), 0.05)
+    # A working model can be unlucky on a few images.
+    unlucky = 1 - chance_of_at_least(right + 1, count, max(0.5, 1.3 * near_chance)) > 0.01
+    if right >= near_chance * count or unlucky:
+        return
+    problem = (
+        f"{name} gets only {right} of {count} clean images right, which is near chance. Likely causes: labels that "
+        "count from 1 (--label-base), another class order (--classes), missing normalisation (--mean, --std), or "
+        "untrained weights."
+    )
+    if stop:
+        raise EpsballError(f"{problem} To go on anyway, give --allow-low-accuracy.")
+    warn(problem)

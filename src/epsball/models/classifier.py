@@ -1,0 +1,189 @@
+"""The unmodified model, whose fp32 answer is every verdict."""
+
+import math
+from contextlib import AbstractContextManager, ExitStack
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from epsball.messages import EpsballError, first_line, require, warn
+from epsball.models import kernels
+from epsball.models.model import Model
+from epsball.models.routes import Routes
+from epsball.models.runtime import Device, evaluating, pick_device, without_tf32
+from epsball.models.trace import Trace, Unsquash
+from epsball.rows import chunks
+
+VOTES = 25
+"""Passes per verdict for a model whose output is random."""
+
+_VALUES_PER_PASS = {"cpu": 2**22, "cuda": 2**26}
+"""The size to aim for in a batch's widest layer: on a CPU it should stay in cache."""
+
+_SATURATED_GAP = 50
+
+
+def device_for(model: Model, device: Device) -> torch.device:
+    """CUDA when present, unless the model is a plain function, whose weights cannot be moved there."""
+    movable = isinstance(model.network, nn.Module)
+    return pick_device(device if movable or device not in (None, "auto") else "cpu")
+
+
+class Classifier:
+    """Runs a model in eval mode and full precision, for the length of one job. The model itself is left as it is.
+
+    Construction looks at how the model answers a few `example` images.
+    """
+
+    @torch.no_grad()
+    def __init__(self, model: Model, example: Tensor, device: Device = None, batch_size: int | None = None) -> None:
+        require(batch_size is None or batch_size > 0, f"The batch size must be at least 1, not {batch_size}.")
+        self.model = model
+        self.device = device_for(model, device)
+        weights = next(model.parameters(), example)
+        self.dtype = torch.float64 if weights.dtype == torch.float64 else torch.float32
+        self._moved = _moved_tensors(model, self.device, self.dtype)
+        self.example = self.place(example[:2])
+        self.probabilities = False
+
+        trace, random_state = Trace(), torch.get_rng_state()
+        try:
+            scores = self._scores(self.example, trace)
+        except (RuntimeError, AssertionError, IndexError, ValueError) as error:
+            raise EpsballError(
+                f"{model.name} cannot classify images of shape {tuple(example.shape[1:])}: {first_line(error)} "
+                "If it needs another size, give --size."
+            ) from error
+        require(not scores.isnan().any(), f"{model.name} returns NaN for clean images. Check its weights.")
+        self.folds, self.head = trace.folds(), trace.head
+        self.classes = max(2, scores.shape[1])
+        fitting = (
+            _VALUES_PER_PASS.get(self.device.type, 2**24) * len(self.example) / max(trace.widest, example[:2].numel())
+        )
+        self.batch_size = batch_size or min(max(2 ** round(math.log2(fitting)), 4), 512)
+
+        drew = self.device.type != "cpu" or not torch.equal(random_state, torch.get_rng_state())
+        self._routes = self._checked_routes(scores)
+        repeats = 8 if drew else int(not self._routes)  # routes that reproduced the scores were a repeat already
+        self.random = any(not agree(self._scores(self.example), scores) for _ in range(repeats))
+        self.probabilities = self._are_probabilities(scores)
+        self.example_logits = self.logits(self.example) if self.probabilities else self._as_logits(scores)
+        self._warn_of_false_robustness()
+
+    def place(self, images: Tensor) -> Tensor:
+        """uint8 or float images as contiguous floats in [0, 1] on the device."""
+        placed = images.to(self.device).to(self.dtype).contiguous()
+        return placed / 255 if images.dtype == torch.uint8 else placed
+
+    def logits(self, images: Tensor, *modes: AbstractContextManager[object]) -> Tensor:
+        """One pass under the given modes. Probabilities become logits, and a single logit becomes two."""
+        if not self.probabilities:
+            return self._as_logits(self._scores(images, *modes))
+        unsquash = Unsquash()
+        scores = self._scores(images, *modes, unsquash)
+        logits = unsquash.logits_behind(scores)
+        if logits is None:
+            tiny = torch.finfo(scores.dtype).tiny
+            logits = scores.clamp_min(tiny).log() - ((1 - scores).clamp_min(tiny).log() if scores.shape[1] == 1 else 0)
+        return self._as_logits(logits)
+
+    def exact_logits(self, images: Tensor) -> Tensor:
+        """One full-precision pass, differentiable if gradients are on."""
+        with without_tf32(self.device):
+            return self.logits(images, *self._routes)
+
+    def verdict(self, images: Tensor) -> Tensor:
+        """Scores whose argmax is the model's answer: logits, or for a random model each class's share of the votes."""
+        with torch.no_grad():
+            parts = [self._vote(images[rows]) for rows in chunks(len(images), self.batch_size)]
+        return torch.cat(parts) if parts else images.new_zeros(0, self.classes)
+
+    def predict(self, images: Tensor) -> Tensor:
+        return self.verdict(images).argmax(1)
+
+    def _vote(self, images: Tensor) -> Tensor:
+        if not self.random:
+            return self.exact_logits(images)
+        answers = torch.stack([self.exact_logits(images).argmax(1) for _ in range(VOTES)])
+        return nn.functional.one_hot(answers, self.classes).to(self.dtype).mean(0)
+
+    def _scores(self, images: Tensor, *modes: AbstractContextManager[object]) -> Tensor:
+        inputs = images.clone()  # some models normalise in place
+        with evaluating(self.model), ExitStack() as stack:
+            for mode in modes:
+                stack.enter_context(mode)
+            scores: Tensor = functional_call(self.model, self._moved, inputs) if self._moved else self.model(inputs)
+        if scores.ndim < 2:  # a single logit, or a model that squeezes a batch of one
+            scores = scores.reshape(1, -1) if len(images) == 1 and scores.numel() > 1 else scores.reshape(-1, 1)
+        require(
+            scores[0].numel() == scores.shape[1] and len(scores) % len(images) == 0,
+            f"{self.model.name} must return [images, classes] scores, but it returns shape {tuple(scores.shape)}.",
+        )
+        return scores.flatten(1).to(self.device, self.dtype)
+
+    @staticmethod
+    def _as_logits(scores: Tensor) -> Tensor:
+        return scores if scores.shape[1] > 1 else torch.cat([torch.zeros_like(scores), scores], 1)
+
+    def _checked_routes(self, scores: Tensor) -> tuple[Routes, ...]:
+        """The faster fp32 kernels, if they give this model's own answer. Nothing is folded for a verdict."""
+        if not kernels.available(self.device, self.dtype) or not isinstance(self.model.network, nn.Module):
+            return ()
+        routes = Routes(self.dtype)
+        try:
+            return (routes,) if agree(self._scores(self.example, routes), scores) else ()
+        except RuntimeError:
+            return ()
+
+    def _are_probabilities(self, scores: Tensor) -> bool:
+        if not ((scores >= 0) & (scores <= 1)).all():
+            return False
+        if scores.shape[1] > 1:
+            return bool(((scores.sum(1) - 1).abs() < 1e-2).all())
+        # A single logit can lie in [0, 1] by chance, so see whether it stays there on extreme inputs.
+        unsquash = Unsquash()
+        extremes = torch.cat([self.example * 0, self.example * 0 + 1, 1 - self.example, self.example.round()])
+        scores = self._scores(extremes, unsquash)
+        visible = isinstance(self.model.network, nn.Module) and not isinstance(
+            self.model.network, torch.jit.ScriptModule
+        )
+        bounded = bool(((scores >= 0) & (scores <= 1)).all())
+        return unsquash.logits_behind(scores) is not None or (bounded and not visible)
+
+    def _warn_of_false_robustness(self) -> None:
+        name = self.model.name
+        if self.random:
+            warn(
+                f"{name} gives random outputs. Attacks average their gradients over repeated passes, and each verdict "
+                f"is the majority of {VOTES} passes."
+            )
+        if self.probabilities:
+            warn(f"{name} ends in a softmax or sigmoid, which hides gradients. Attacks use the logits behind it.")
+        top = self.example_logits.topk(2).values
+        gap = float((top[:, 0] - top[:, 1]).max())
+        if gap > _SATURATED_GAP and not self.probabilities:
+            warn(
+                f"{name} has saturated logits (a gap of {gap:.0f}), at which plain cross-entropy has no gradient. "
+                "Attacks use a form of the loss that keeps it."
+            )
+
+
+def agree(scores: Tensor, reference: Tensor, tolerance: float = 1e-4) -> bool:
+    """Whether scores match a reference to within a share of its largest value."""
+    scores, reference = scores.nan_to_num(neginf=0), reference.nan_to_num(neginf=0)
+    return scores.shape == reference.shape and bool(
+        (scores - reference).abs().max() <= tolerance * reference.abs().max()
+    )
+
+
+def _moved_tensors(model: Model, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Stand-ins for the weights that are elsewhere, in half precision, or made in inference mode."""
+    moved: dict[str, Tensor] = {}
+    for name, tensor in chain(model.named_parameters(), model.named_buffers()):
+        halved = tensor.dtype in (torch.float16, torch.bfloat16)
+        if tensor.device != device or halved or tensor.is_inference():
+            copy = tensor.detach().to(device, dtype if halved else None, copy=True)
+            moved[name] = nn.Parameter(copy, requires_grad=False) if isinstance(tensor, nn.Parameter) else copy
+    return moved

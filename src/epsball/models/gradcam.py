@@ -1,0 +1,97 @@
+"""Grad-CAM (Selvaraju et al., 2017): where in the image a model finds its evidence for a class."""
+
+import math
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from epsball.losses import pick
+from epsball.messages import EpsballError, unknown
+from epsball.models.blocks import find_blocks
+from epsball.models.classifier import Classifier
+from epsball.rows import chunks
+
+
+class GradCam:
+    """Maps for one classifier at one layer: by default the last that has a grid of features."""
+
+    def __init__(self, classifier: Classifier, layer: str | nn.Module | None = None) -> None:
+        self._classifier = classifier
+        height, width = classifier.model.framing.size or classifier.example.shape[-2:]
+        self._aspect = height / width
+        layers = {name.removeprefix("network."): module for name, module in classifier.model.named_modules()}
+        if isinstance(layer, str) and layer not in layers:
+            raise unknown("layer", layer, layers)
+        chosen = layers[layer] if isinstance(layer, str) else layer
+        self._layer = self._default_layer() if chosen is None else chosen
+
+    def __call__(self, images: Tensor, classes: Tensor | None = None) -> Tensor:
+        """[N, H, W] maps in [0, 1], for the given classes or the predicted ones."""
+        parts = [
+            self._maps(images[rows], None if classes is None else classes[rows])
+            for rows in chunks(len(images), self._classifier.batch_size)
+        ]
+        return torch.cat(parts) if parts else images.new_zeros(0, *images.shape[-2:])
+
+    def _maps(self, images: Tensor, classes: Tensor | None) -> Tensor:
+        seen: list[Tensor] = []
+
+        def start_recording(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+            torch.set_grad_enabled(True)  # nothing before this layer needs a graph
+            seen.append(output.detach().requires_grad_())
+            return seen[-1].clone()
+
+        with torch.no_grad(), self._layer.register_forward_hook(start_recording):
+            logits = self._classifier.exact_logits(images)
+            if not seen or not logits.requires_grad:
+                raise EpsballError(f"No gradient reaches the chosen layer of {self._classifier.model.name}.")
+            score = pick(logits, logits.argmax(1) if classes is None else classes).sum()
+            gradient = torch.autograd.grad(score, seen[-1])[0]
+        features, slopes = self._as_grid(seen[-1].detach()), self._as_grid(gradient)
+        if features is None or slopes is None:
+            raise EpsballError(
+                f"Grad-CAM needs a grid of features, and this layer gives shape {tuple(gradient.shape)}."
+            )
+        coarse = (features * slopes.mean((2, 3), keepdim=True)).sum(1, keepdim=True).relu()
+        maps = F.interpolate(coarse, images.shape[-2:], mode="bilinear")[:, 0]
+        maps = maps - maps.amin((1, 2), keepdim=True)
+        return maps / maps.amax((1, 2), keepdim=True).clamp_min(1e-30)
+
+    def _default_layer(self) -> nn.Module:
+        model = self._classifier.model
+        with suppress(EpsballError):
+            # After the last block's mixing, the patches have no effect on a class token.
+            return find_blocks(model).norms(-1)[0]
+        gridded: list[nn.Module] = []
+
+        def record(module: nn.Module, inputs: Any, output: Any) -> None:
+            if isinstance(output, Tensor) and self._as_grid(output) is not None:
+                gridded.append(module)
+
+        with ExitStack() as hooks, torch.no_grad():
+            for module in model.modules():
+                if not isinstance(module, torch.jit.ScriptModule):
+                    hooks.enter_context(module.register_forward_hook(record))
+            self._classifier.exact_logits(self._classifier.example)
+        if not gridded:
+            raise EpsballError(f"{model.name} has no layer with a grid of features for Grad-CAM.")
+        return gridded[-1]
+
+    def _as_grid(self, features: Tensor) -> Tensor | None:
+        """Features as [N, C, H, W], from that layout, from [N, H, W, C], or from tokens after any class tokens."""
+        if features.ndim == 3:
+            tokens = features.shape[1]
+            rows = max(round(math.sqrt(tokens * self._aspect)), 1)
+            columns = tokens // rows
+            if tokens < 4 or tokens - rows * columns > 5:
+                return None
+            return features[:, tokens - rows * columns :].mT.reshape(len(features), -1, rows, columns)
+        if features.ndim != 4:
+            return None
+        _, first, second, third = features.shape
+        if abs(math.log(first / second / self._aspect)) < abs(math.log(second / third / self._aspect)):
+            features = features.permute(0, 3, 1, 2)
+        return features if features.shape[2] * features.shape[3] > 1 else None

@@ -1,0 +1,155 @@
+"""Frozen linear and convolution layers for CPUs, on oneDNN with weights packed once.
+
+PyTorch sends fp32 matrix products to a BLAS that reaches half of oneDNN's rate on some processors, and repacks a
+convolution's weights at every call. A frozen layer's backward pass is one more frozen layer, so it is packed too.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+_onednn = torch.ops.mkldnn
+Pair = tuple[int, int]
+
+
+def available(device: torch.device, dtype: torch.dtype) -> bool:
+    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and _onednn._is_mkldnn_bf16_supported())
+
+
+class Frozen(ABC):
+    """An affine map with constant weights, differentiable in its input."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.weight, self.bias = weight, bias
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        if inputs.requires_grad and torch.is_grad_enabled():
+            result: Tensor = _Differentiated.apply(inputs, self)
+            return result
+        return self.forward(inputs)
+
+    @abstractmethod
+    def forward(self, inputs: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def backward(self, gradient: Tensor, input_shape: torch.Size) -> Tensor: ...
+
+
+class _Differentiated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, layer: Frozen) -> Tensor:
+        ctx.layer, ctx.shape, ctx.dtype = layer, inputs.shape, inputs.dtype
+        ctx.planar = inputs.ndim == 4 and inputs.is_contiguous()
+        return layer.forward(inputs).detach()  # autograd refuses in-place edits of a view that a Function returns
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        result = ctx.layer.backward(gradient, ctx.shape)
+        # Earlier elementwise steps run fastest on a gradient in the layout of their own values.
+        return (result.contiguous() if ctx.planar else result).to(ctx.dtype), None
+
+
+class Linear(Frozen):
+    def forward(self, inputs: Tensor) -> Tensor:
+        result: Tensor = _onednn._linear_pointwise(
+            inputs.to(self.weight.dtype), self._packed, self.bias, "none", [], ""
+        )
+        return result
+
+    def backward(self, gradient: Tensor, input_shape: torch.Size) -> Tensor:
+        return self._transposed.forward(gradient)
+
+    @cached_property
+    def _packed(self) -> Any:
+        return _onednn._reorder_linear_weight(self.weight.contiguous(), 1024)
+
+    @cached_property
+    def _transposed(self) -> "Linear":
+        return Linear(self.weight.t(), None)
+
+
+@dataclass(frozen=True)
+class Geometry:
+    stride: Pair = (1, 1)
+    padding: Pair = (0, 0)
+    dilation: Pair = (1, 1)
+    groups: int = 1
+
+
+class Convolution(Frozen):
+    """Its results are channels-last."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> None:
+        super().__init__(weight, bias)
+        self.geometry = geometry
+        self._packed: Any = None
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        inputs = _channels_last(inputs.to(self.weight.dtype))
+        shape = self.geometry
+        layout = (shape.padding, shape.stride, shape.dilation, shape.groups)
+        if self._packed is None:
+            self._packed = _onednn._reorder_convolution_weight(self.weight.contiguous(), *layout, inputs.shape)
+        result: Tensor = _onednn._convolution_pointwise(inputs, self._packed, self.bias, *layout, "none", [], "")
+        return result
+
+    def backward(self, gradient: Tensor, input_shape: torch.Size) -> Tensor:
+        shape = self.geometry
+        # Interleaving phases wastes some arithmetic, which pays only where oneDNN has too few channels to vectorise.
+        if shape.groups == 1 and shape.dilation == (1, 1) and (shape.stride == (1, 1) or input_shape[1] < 16):
+            return self._backward_by_phases(gradient, input_shape)
+        inputs = torch.empty(input_shape, dtype=gradient.dtype, memory_format=torch.channels_last)
+        result: Tensor = torch.ops.aten.convolution_backward(
+            *(_channels_last(gradient), inputs, self._channels_last_weight, None),
+            *(shape.stride, shape.padding, shape.dilation, False, (0, 0), shape.groups, (True, False, False)),
+        )[0]
+        return result
+
+    def _backward_by_phases(self, gradient: Tensor, input_shape: torch.Size) -> Tensor:
+        """One stride-1 convolution gives the gradient at every offset within a stride; then they are interleaved."""
+        count, channels, height, width = input_shape
+        (down, across), (top, left) = self.geometry.stride, self.geometry.padding
+        adjoint, (skipped_rows, skipped_columns) = self._adjoint
+        result = adjoint.forward(gradient)
+        if (down, across) != (1, 1):
+            phases = result.unflatten(1, (channels, down, across))
+            result = phases.permute(0, 1, 4, 2, 5, 3).reshape(count, channels, result.shape[2] * down, -1)
+        top, left = top - skipped_rows * down, left - skipped_columns * across
+        edges = (-left, width + left - result.shape[3], -top, height + top - result.shape[2])
+        return F.pad(result, edges) if any(edges) else result
+
+    @cached_property
+    def _adjoint(self) -> tuple["Convolution", Pair]:
+        """The convolution for `_backward_by_phases`, and how many rows and columns of pure padding it leaves out."""
+        (down, across), (top, left) = self.geometry.stride, self.geometry.padding
+        outputs, _, height, width = self.weight.shape
+        whole = F.pad(self.weight, (0, -width % across, 0, -height % down))
+        rows, columns = whole.shape[2] // down, whole.shape[3] // across
+        phases = whole.reshape(outputs, -1, rows, down, columns, across).permute(1, 3, 5, 0, 2, 4)
+        weight = phases.reshape(-1, outputs, rows, columns).flip(2, 3)
+        skipped = (min(top, rows - 1) if down == 1 else 0, min(left, columns - 1) if across == 1 else 0)
+        return Convolution(weight, None, Geometry(padding=(rows - 1 - skipped[0], columns - 1 - skipped[1]))), skipped
+
+    @cached_property
+    def _channels_last_weight(self) -> Tensor:
+        return _channels_last(self.weight)
+
+
+def _channels_last(images: Tensor) -> Tensor:
+    # Unlike `contiguous`, `to` also restates the strides of a one-channel image, which oneDNN's caller goes by.
+    return images.to(memory_format=torch.channels_last).contiguous(memory_format=torch.channels_last)
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float | None) -> Tensor:
+    """Attention as two matrix products. On short sequences the fused CPU kernel's backward pass is far slower."""
+    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.transpose(-2, -1)
+    if bias is not None:
+        scores = scores + bias.detach().to(scores.dtype)
+    return scores.softmax(-1) @ value

@@ -1,0 +1,134 @@
+"""`load`: every way of naming a model."""
+
+import dataclasses
+import importlib.util
+import re
+import sys
+from collections.abc import Callable, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from epsball.framing import Framing, Size, parse_size
+from epsball.messages import EpsballError, first_line, require, unknown, warn
+from epsball.models import zoos
+from epsball.models.checkpoints import State, load_weights, read_weights
+from epsball.models.model import Model, Statistic
+
+ModelLike = str | PathLike[str] | Callable[[Tensor], Any]
+
+
+def load(
+    model: ModelLike,
+    *,
+    weights: str | PathLike[str] | None = None,
+    mean: Statistic | None = None,
+    std: Statistic | None = None,
+    size: Size | None = None,
+    channels: int | None = None,
+    class_names: Sequence[str] | None = None,
+    name: str | None = None,
+) -> Model:
+    """A differentiable module from images in [0, 1] to logits.
+
+    `model` is a timm name, a Hub repository, "torchvision:NAME", "file.py:function", a module, or a function that
+    returns scores. A named model brings its own size, normalisation and class names; the options replace them.
+    A module is shared, not copied. `weights` is a checkpoint to load into it, also written as "NAME=FILE".
+    """
+    if isinstance(model, str) and weights is None and (pair := re.fullmatch(r"(.+\.py:\w+|[^=]+)=([^:]+|.:.+)", model)):
+        model, weights, name = pair[1], pair[2], name or f"{pair[1].rpartition(':')[2]}={pair[2]}"
+    path = None if weights is None else Path(weights).expanduser()
+    state = None if path is None else read_weights(path)
+    if isinstance(model, str | PathLike):
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+            base = _by_name(str(model).strip(), state).eval()
+    else:
+        base = _wrapped(model, getattr(model, "__name__", type(model).__name__), normalised=mean is not None)
+    if state is not None and path is not None:
+        if not isinstance(base.network, nn.Module):
+            raise EpsballError("Weights can be loaded into a module, not into a function.")
+        load_weights(base.network, state, path)
+    framing = dataclasses.replace(
+        base.framing,
+        size=base.framing.size if size is None else parse_size(size),
+        channels=channels or base.framing.channels,
+    )
+    return Model(
+        base.network,
+        name or base.name,
+        framing,
+        base.mean if mean is None else mean,
+        base.std if std is None else std,
+        base.class_names if class_names is None else class_names,
+    )
+
+
+def as_model(model: ModelLike) -> Model:
+    return model if isinstance(model, Model) else load(model)
+
+
+def _by_name(name: str, weights: State | None) -> Model:
+    file, _, function = name.rpartition(":")
+    if file.endswith(".py"):
+        return _from_file(Path(file).expanduser(), function)
+    require(not name.endswith(".py"), f"Name the function that builds the model: {name}:FUNCTION.")
+    require(
+        not Path(name).is_file(), f"{name} is a file. Name its architecture as the model, and give it as --weights."
+    )
+    try:
+        if name.startswith("torchvision:"):
+            return zoos.from_torchvision(function, weights)
+        if ("/" in name and not name.startswith("hf-hub:")) or Path(name, "config.json").is_file():
+            return zoos.from_hub(name, weights)
+        return zoos.from_timm(name, weights)
+    except EpsballError:
+        raise
+    except Exception as error:  # three libraries and their HTTP clients each raise their own types
+        raise EpsballError(
+            f"Could not load {name!r}: {first_line(error)}\nCheck the name and the network, or give --weights."
+        ) from error
+
+
+def _from_file(path: Path, function: str) -> Model:
+    spec = importlib.util.spec_from_file_location(f"epsball_user_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise EpsballError(f"There is no Python file at {path}.")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, folder := str(path.resolve().parent))  # so that it can import its neighbours
+    try:
+        spec.loader.exec_module(module)
+        if not hasattr(module, function):
+            own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == spec.name]
+            raise unknown(f"function in {path.name}", function, own)
+        built = getattr(module, function)()
+    except EpsballError:
+        raise
+    except Exception as error:
+        raise EpsballError(f"{path}:{function} failed with {type(error).__name__}: {first_line(error)}") from error
+    finally:
+        sys.path.remove(folder)
+    model = _wrapped(built, function, normalised=False)
+    model.name = function
+    return model
+
+
+def _wrapped(network: Any, name: str, normalised: bool) -> Model:
+    require(callable(network), f"A model is a name, a module or a function, not a {type(network).__name__}.")
+    while isinstance(network, nn.DataParallel) or hasattr(network, "_orig_mod"):  # compiled code would ignore hooks
+        network = network.module if isinstance(network, nn.DataParallel) else network._orig_mod
+    if isinstance(network, Model):
+        return network
+    if not isinstance(network, nn.Module):
+        return Model(network, name, Framing())
+    if hasattr(network, "pretrained_cfg") and not normalised:
+        warn(
+            "This timm model gets images in [0, 1] with no normalisation. If its weights expect one, load it by name "
+            "or pass mean and std to epsball.load."
+        )
+    first = next((module for module in network.modules() if isinstance(module, nn.Conv2d)), None)
+    channels = first.in_channels if first is not None and first.in_channels in (1, 3) else None
+    patches = getattr(network, "patch_embed", None) or getattr(network, "stem", None)
+    return Model(network, name, Framing(getattr(patches, "img_size", None), channels))

@@ -1,0 +1,84 @@
+"""A network together with its preprocessing."""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from epsball.framing import Framing
+from epsball.messages import EpsballError, require
+
+Statistic = float | Sequence[float] | Tensor
+
+
+class Model(nn.Module):
+    """Maps images in [0, 1] to logits. It resizes input of another size, and never crops."""
+
+    mean: Tensor | None
+    std: Tensor | None
+
+    def __init__(
+        self,
+        network: Callable[[Tensor], Any],
+        name: str,
+        framing: Framing,
+        mean: Statistic | None = None,
+        std: Statistic | None = None,
+        class_names: Sequence[str] | None = None,
+    ) -> None:
+        super().__init__()
+        self.network = network
+        self.name = name
+        self.framing = framing
+        self.class_names = None if class_names is None else tuple(class_names)
+        device = next(self.parameters(), torch.empty(0)).device
+        for key, value in (("mean", mean), ("std", std)):
+            tensor = None if value is None else torch.as_tensor(value, device=device).float().reshape(-1, 1, 1)
+            self.register_buffer(key, tensor, persistent=False)
+        require(self.std is None or bool((self.std > 0).all()), f"std must be positive, not {std}.")
+        require(
+            all(value is None or float(value.max()) < 2 for value in (self.mean, self.std)),
+            "mean and std apply to images in [0, 1]. Divide yours by 255.",
+        )
+        self.training = getattr(network, "training", False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        size = self.framing.size
+        if size is not None and images.shape[-2:] != size:
+            shrinks = size[0] < images.shape[-2] or size[1] < images.shape[-1]
+            images = F.interpolate(images, size, mode="bilinear", antialias=shrinks)
+        if self.mean is not None:
+            images = images - self.mean
+        if self.std is not None:
+            images = images / self.std
+        return _scores(self.network(images))
+
+    def fingerprint(self) -> str:
+        """A hash of the weights and the preprocessing."""
+        digest = hashlib.sha256(repr(self.framing.size).encode())
+        for tensor in (*self.parameters(), *self.buffers()):
+            digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        return digest.hexdigest()[:16]
+
+
+def _scores(output: Any) -> Tensor:
+    """The class scores in whatever a network returned."""
+    if isinstance(output, Tensor):
+        return output
+    if hasattr(output, "logits"):
+        return _scores(output.logits)
+    if isinstance(output, Mapping):
+        keys = [key for key in ("logits", "out", "output", "scores") if key in output] or list(output)
+        require(
+            len(keys) == 1 or "logits" in keys, f"The model returns {list(output)}. Name the class scores 'logits'."
+        )
+        return _scores(output[keys[0]])
+    if isinstance(output, tuple | list) and output and isinstance(output[0], Tensor) and output[0].ndim > 1:
+        return output[0]
+    try:
+        return torch.stack(list(output)) if isinstance(output[0], Tensor) else torch.as_tensor(output)
+    except (TypeError, ValueError, RuntimeError, IndexError) as error:
+        raise EpsballError(f"The model must return class scores, not a {type(output).__name__}.") from error

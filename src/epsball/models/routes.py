@@ -1,0 +1,131 @@
+"""The tuned path: a model's own code runs, and its heavy calls are rerouted on the way.
+
+Nothing is copied or edited, so this works for any module, wrapper or closure. The cast, folded and packed weights
+live in a `Routes` object, which lasts for one job.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from epsball.models import kernels
+from epsball.models.trace import BatchNorm
+
+Layer = Callable[[Tensor], Tensor]
+
+_LONGEST_UNFUSED_ATTENTION = 600
+"""Tokens. Beyond this the score matrices outgrow the cache."""
+
+
+class Routes(TorchFunctionMode):
+    """Runs convolutions and linear layers frozen, channels-last and in `dtype`.
+
+    `folds` maps a convolution's weight to the BatchNorm that it absorbs. The layer whose weight is `head` stays in
+    fp32, because logits in bf16 are too coarse to compare.
+    """
+
+    def __init__(self, dtype: torch.dtype, folds: Mapping[int, BatchNorm] | None = None, head: int | None = None):
+        super().__init__()
+        self._dtype, self._folds, self._head = dtype, folds or {}, head
+        self._absorbed = {id(norm.mean) for norm in self._folds.values()}
+        self._layers: dict[tuple[object, ...], tuple[Layer, object]] = {}  # holding the weights keeps their ids unique
+        self._handlers: dict[object, Callable[..., Any]] = {
+            F.linear: self._linear,
+            F.conv2d: self._conv2d,
+            F.batch_norm: self._batch_norm,
+            F.scaled_dot_product_attention: self._attention,
+            Tensor.view: _view,
+        }
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return self._handlers.get(func, func)(*args, **(kwargs or {}))
+
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if not _constant(weight, bias) or input.ndim < 2 or weight.ndim != 2:
+            return F.linear(input, weight, bias)
+        key = (id(weight), id(bias))
+        if key not in self._layers:
+            dtype = torch.float32 if id(weight) == self._head else self._dtype
+            self._layers[key] = (_linear_layer(*_frozen(weight, bias, dtype)), (weight, bias))
+        return self._layers[key][0](input)
+
+    def _conv2d(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> Tensor:
+        norm = self._folds.get(id(weight))
+        if norm is None and not _constant(weight, bias):
+            return F.conv2d(input, weight, bias, stride, padding, dilation, groups)
+        layout = (_pair(stride), _pair(padding), _pair(dilation), groups)
+        key = (id(weight), id(bias), *layout)
+        if key not in self._layers:
+            with torch.no_grad():
+                folded = (weight, bias) if norm is None else norm.fold(weight, bias)
+            self._layers[key] = (_convolution_layer(*_frozen(*folded, self._dtype), *layout), (weight, bias))
+        layer = self._layers[key][0]
+        return layer(input) if input.ndim == 4 else layer(input[None])[0]
+
+    def _batch_norm(self, input: Tensor, running_mean: Tensor | None, *args: Any, **kwargs: Any) -> Tensor:
+        return input if id(running_mean) in self._absorbed else F.batch_norm(input, running_mean, *args, **kwargs)
+
+    def _attention(self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Tensor:
+        bias = options.get("attn_mask")
+        plain = not args and not any(options.get(name) for name in ("dropout_p", "is_causal", "enable_gqa"))
+        short = query.device.type == "cpu" and key.shape[-2] <= _LONGEST_UNFUSED_ATTENTION
+        if plain and short and query.requires_grad and (bias is None or bias.is_floating_point()):
+            return kernels.attention(query, key, value, bias, options.get("scale"))
+        return F.scaled_dot_product_attention(query, key, value, *args, **options)
+
+
+def _view(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Code written for planar images flattens them with `view`, which channels-last strides do not allow."""
+    try:
+        return tensor.view(*args, **kwargs)
+    except RuntimeError:
+        return tensor.contiguous().view(*args, **kwargs)
+
+
+def _constant(weight: Tensor, bias: Tensor | None) -> bool:
+    """A weight that the model computes during its pass cannot be cached."""
+    return isinstance(weight, nn.Parameter) and (bias is None or isinstance(bias, nn.Parameter))
+
+
+def _frozen(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    return weight.detach().to(dtype), None if bias is None else bias.detach().to(dtype)
+
+
+def _pair(value: Any) -> Any:
+    if isinstance(value, str):
+        return value
+    return (value, value) if isinstance(value, int) else (value[0], value[-1])
+
+
+def _linear_layer(weight: Tensor, bias: Tensor | None) -> Layer:
+    if kernels.available(weight.device, weight.dtype):
+        return kernels.Linear(weight, bias)
+
+    def layer(inputs: Tensor) -> Tensor:
+        with torch.autocast(weight.device.type, enabled=False):  # or an fp32 head would be cast down again
+            return F.linear(inputs.to(weight.dtype), weight, bias)
+
+    return layer
+
+
+def _convolution_layer(weight: Tensor, bias: Tensor | None, *layout: Any) -> Layer:
+    geometry = kernels.Geometry(*layout)
+    if kernels.available(weight.device, weight.dtype) and not isinstance(geometry.padding, str):
+        return kernels.Convolution(weight, bias, geometry)
+    weight = weight.to(memory_format=torch.channels_last)
+    return lambda inputs: F.conv2d(inputs.to(weight.dtype, memory_format=torch.channels_last), weight, bias, *layout)

@@ -1,0 +1,79 @@
+"""Choosing hardware, and borrowing a user's model and process without leaving a trace."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import nn
+
+from epsball.messages import EpsballError, require, unknown
+
+Device = str | torch.device | None
+
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def pick_device(device: Device) -> torch.device:
+    if device is None or device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        chosen = torch.device(device)
+    except RuntimeError:
+        raise unknown("device", device, ["auto", "cpu", "cuda", "cuda:1", "mps"]) from None
+    try:
+        return torch.empty(0, device=chosen).device  # fills in the index
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise EpsballError(f"Device {str(device)!r} is not available here. Use --device cpu.") from error
+
+
+def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
+    if precision == "auto":
+        return torch.bfloat16 if _has_native_bf16(device) else torch.float32
+    if precision not in PRECISIONS:
+        raise unknown("precision", precision, ["auto", *PRECISIONS])
+    return PRECISIONS[precision]
+
+
+def _has_native_bf16(device: torch.device) -> bool:
+    """Emulated bf16 is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode, with each module's own mode put back afterwards."""
+    in_training = [module for module in model.modules() if module.training]
+    try:
+        for module in in_training:
+            module.training = False
+        yield
+    finally:
+        for module in in_training:
+            module.training = True
+
+
+@contextmanager
+def without_tf32(device: torch.device) -> Iterator[None]:
+    """CUDA runs fp32 convolutions with 10 bits of mantissa unless told otherwise."""
+    with ExitStack() as restore:
+        if device.type == "cuda":
+            for backend in (torch.backends.cuda.matmul, torch.backends.cudnn.conv):  # type: ignore[attr-defined]
+                restore.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+                backend.fp32_precision = "ieee"
+        yield
+
+
+@contextmanager
+def isolated(seed: int, device: torch.device) -> Iterator[None]:
+    """Shields a job from the caller's autograd and autocast modes, and the caller from the job's random draws."""
+    require(0 <= seed < 2**63, f"The seed must be a whole number from 0 up, not {seed}.")
+    gpus = [device] if device.type == "cuda" else []
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):  # noqa: SIM117
+        with torch.random.fork_rng(gpus):
+            # Only models draw from these generators, to add noise or to initialise weights.
+            torch.default_generator.manual_seed(seed)
+            for gpu in gpus:
+                torch.cuda.default_generators[gpu.index].manual_seed(seed)
+            yield

@@ -1,0 +1,110 @@
+"""The fast stand-in that attacks take their gradients from."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from epsball.messages import note, warn
+from epsball.models.blocks import Blocks, find_blocks
+from epsball.models.classifier import Classifier, agree
+from epsball.models.routes import Routes
+from epsball.models.runtime import pick_dtype
+
+_PASSES_PER_RANDOM_GRADIENT = 20
+_LOW_PRECISION_TOLERANCE = 0.25
+
+
+class Surrogate:
+    """A classifier with frozen weights, folded BatchNorm, and low precision where that is faster.
+
+    It caches weights, so build a new one after the model changes.
+    """
+
+    def __init__(self, classifier: Classifier, precision: str = "auto") -> None:
+        self.classifier = classifier
+        self.samples = _PASSES_PER_RANDOM_GRADIENT if classifier.random else 1
+        self._bridged = False
+        wanted = pick_dtype(precision, classifier.device)
+        tunable = classifier.dtype == torch.float32 and isinstance(classifier.model.network, nn.Module)
+        for dtype in dict.fromkeys([wanted, torch.float32] if tunable else []):
+            self.dtype = dtype
+            self._routes: tuple[Routes, ...] = (Routes(dtype, classifier.folds, classifier.head),)
+            if self._is_faithful():
+                return
+            note(f"{classifier.model.name} gives other answers on the tuned {dtype} path, so that is not used.")
+        self.dtype, self._routes = classifier.dtype, ()
+
+    def __call__(self, images: Tensor) -> Tensor:
+        """Full-precision logits from one pass."""
+        modes: list[AbstractContextManager[object]] = [*self._routes]
+        if self.dtype != self.classifier.dtype:
+            modes.append(torch.autocast(images.device.type, self.dtype))
+        if self._bridged and images.requires_grad:
+            return self.classifier.logits(images.detach(), *modes, _Bridge(images))
+        return self.classifier.logits(images, *modes)
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        return find_blocks(self.classifier.model)
+
+    @cached_property
+    def differentiable(self) -> bool:
+        """Whether gradients reach the image. Asking also repairs a break in the model's preprocessing."""
+        gradient = self._example_gradient()
+        if gradient is not None and gradient.nan_to_num().any():
+            return True
+        self._bridged = True
+        repaired = self._example_gradient()
+        self._bridged = repaired is not None and bool(repaired.nan_to_num().any())
+        if self._bridged:
+            warn(
+                f"{self.classifier.model.name} has zero or broken gradients before its first layer, as from rounding "
+                "or detaching its input. Attacks pass the gradient straight through that step."
+            )
+        return self._bridged or gradient is not None
+
+    def _example_gradient(self) -> Tensor | None:
+        images = self.classifier.example.clone().requires_grad_()
+        try:
+            with torch.enable_grad():
+                top = self(images).topk(2).values
+                return torch.autograd.grad((top[:, 0] - top[:, 1]).sum(), images)[0]
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            return None
+
+    def _is_faithful(self) -> bool:
+        try:
+            with torch.no_grad():
+                logits = self(self.classifier.example)
+        except (RuntimeError, TypeError):
+            return False
+        tolerance = 1e-3 if self.dtype == torch.float32 else _LOW_PRECISION_TOLERANCE
+        return self.classifier.random or agree(logits, self.classifier.example_logits, tolerance)
+
+
+class _Bridge(TorchFunctionMode):
+    """Treats everything before the first layer as the identity in the backward pass (Athalye et al., 2018)."""
+
+    def __init__(self, images: Tensor) -> None:
+        super().__init__()
+        self._link: Tensor | None = images - images.detach()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if self._link is not None and func in (F.conv2d, F.linear):
+            link, self._link, inputs = self._link, None, args[0]
+            torch.set_grad_enabled(True)  # in case the model's own forward turned it off
+            if inputs.ndim == 4 and inputs.shape[1] == link.shape[1]:
+                link = F.interpolate(link, inputs.shape[-2:], mode="bilinear")
+            if link.numel() == inputs.numel():
+                args = (inputs + link.reshape(inputs.shape), *args[1:])
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,102 @@
+"""One observed pass through a model: what it computes, whatever classes it is made of."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+SQUASHES = {F.softmax, torch.softmax, Tensor.softmax, F.sigmoid, torch.sigmoid, Tensor.sigmoid}
+
+
+@dataclass(frozen=True)
+class BatchNorm:
+    """The arguments of one eval-mode call of `batch_norm`."""
+
+    mean: Tensor
+    variance: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+
+    def fold(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The weight and bias of a convolution that does this normalisation too."""
+        scale = (self.variance + self.eps).rsqrt() * (1 if self.weight is None else self.weight)
+        shift = ((0 if bias is None else bias) - self.mean) * scale + (0 if self.bias is None else self.bias)
+        return weight * scale.view(-1, 1, 1, 1), shift
+
+
+class Trace(TorchFunctionMode):
+    """Watches the torch calls of one forward pass. Weights are identified by their `id`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.widest = 1
+        """The number of values in the largest result of a convolution or linear layer."""
+        self.head: int | None = None
+        """The weight of the last linear layer."""
+        self._convolutions: dict[int, tuple[Tensor, int]] = {}  # holding each result keeps its id unique
+        self._normalised: dict[int, BatchNorm] = {}
+        self._uses: Counter[int] = Counter()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if next(_tensors(result), None) is not None:  # asking for a shape is no use of the values
+            self._uses.update(id(tensor) for tensor in _tensors((args, tuple(kwargs.values()))))
+        if func in (F.conv2d, F.linear) and len(args) > 1:
+            self.widest = max(self.widest, result.numel())
+            if func is F.linear:
+                self.head = id(args[1])
+            elif isinstance(args[1], nn.Parameter):
+                self._convolutions[id(result)] = (result, id(args[1]))
+                self._uses[id(result)] = 0  # a freed tensor may have had the same id
+        elif func is F.batch_norm and not kwargs["training"] and id(args[0]) in self._convolutions:
+            self._normalised[id(args[0])] = BatchNorm(args[1], args[2], kwargs["weight"], kwargs["bias"], kwargs["eps"])
+        return result
+
+    def folds(self) -> dict[int, BatchNorm]:
+        """For each convolution's weight, the BatchNorm that alone reads its result. Shared layers are left out."""
+        found = {}
+        for result, norm in self._normalised.items():
+            weight = self._convolutions[result][1]
+            if self._uses[result] == self._uses[weight] == self._uses[id(norm.mean)] == 1:
+                found[weight] = norm
+        return found
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from _tensors(item)
+
+
+class Unsquash(TorchFunctionMode):
+    """Remembers what went into the last softmax or sigmoid, which is exact even where the result underflows."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._last: tuple[Tensor, Tensor] | None = None
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in SQUASHES and args:
+            self._last = (args[0], result)
+        return result
+
+    def logits_behind(self, scores: Tensor) -> Tensor | None:
+        if self._last is None:
+            return None
+        logits, squashed = self._last
+        same = squashed.data_ptr() == scores.data_ptr() and squashed.numel() == scores.numel()
+        return logits.reshape(scores.shape) if same else None

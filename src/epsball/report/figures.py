@@ -1,0 +1,35 @@
+"""Colours and pictures, embedded in the page."""
+
+import base64
+import io
+from pathlib import Path
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.colors import to_hex
+from PIL import Image
+
+
+def heat(rate: float | None) -> str:
+    """CSS for a cell of the heat map."""
+    if rate is None:
+        return ""
+    return f"background:{to_hex(colormaps['YlOrRd'](0.9 * rate))};color:{'#fff' if rate > 0.72 else '#1c1c1c'}"
+
+
+def example_pictures(gallery: Path, index: int) -> dict[str, str]:
+    pictures = {}
+    for path in gallery.glob(f"{index}-*.png"):
+        with Image.open(path) as picture:
+            pictures[path.stem.partition("-")[2]] = picture.convert("RGB")
+    for name in ("clean", "adversarial"):
+        if cam := pictures.get(f"{name}_cam"):
+            colours = Image.fromarray(colormaps["turbo"](np.asarray(cam)[..., 0], bytes=True)[..., :3])
+            pictures[f"{name}_cam"] = Image.blend(pictures[name], colours, 0.5)
+    return {name: _data_url(picture, lossless=not name.endswith("_cam")) for name, picture in pictures.items()}
+
+
+def _data_url(picture: Image.Image, lossless: bool) -> str:
+    kind, buffer = "png" if lossless else "jpeg", io.BytesIO()
+    picture.save(buffer, kind, quality=90)
+    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"

@@ -1,0 +1,36 @@
+"""Error bars and paired comparisons."""
+
+from scipy import special
+
+_Z_95 = float(special.ndtri(0.975))
+
+
+def share(hits: int, count: int) -> float | None:
+    return hits / count if count else None
+
+
+def wilson(hits: int, count: int) -> tuple[float, float]:
+    """The Wilson 95% interval of a proportion. With no trials it is the whole range."""
+    if count == 0:
+        return 0.0, 1.0
+    # Written out because importing scipy.stats adds half a second to every command.
+    centre = (hits + _Z_95**2 / 2) / (count + _Z_95**2)
+    reach = _Z_95 * (hits * (count - hits) / count + _Z_95**2 / 4) ** 0.5 / (count + _Z_95**2)
+    return (centre - reach if hits else 0.0), (centre + reach if hits < count else 1.0)
+
+
+def chance_of_at_least(hits: int, count: int, probability: float) -> float:
+    return float(special.bdtrc(hits - 1, count, probability)) if hits else 1.0
+
+
+def mcnemar(gained: int, lost: int) -> float:
+    """The exact two-sided p-value for paired outcomes, from the pairs that disagree."""
+    return min(1.0, 2 * chance_of_at_least(max(gained, lost), gained + lost, 0.5))
+
+
+def paired_interval(gained: int, lost: int, count: int) -> tuple[float, float]:
+    """A 95% interval for (gained - lost) / count: Wald's, with half a pair added to each cell (Agresti and Min)."""
+    total = count + 2
+    difference = (gained - lost) / total
+    reach = _Z_95 * ((gained + lost + 1) / total - difference**2) ** 0.5 / total**0.5
+    return max(-1.0, difference - reach), min(1.0, difference + reach)

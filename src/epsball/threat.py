@@ -1,0 +1,160 @@
+"""Threat models: what an attacker may change."""
+
+import math
+import numbers
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from epsball.messages import EpsballError, require, unknown
+from epsball.rng import Rng
+from epsball.rows import normalised, norms, per_image
+
+Amount = float | str
+"""A number, or text such as "8/255"."""
+
+LEVELS = 255
+
+
+def parse_amount(amount: Amount, name: str) -> float:
+    try:
+        numerator, slash, denominator = str(amount).partition("/")
+        value = float(numerator) / (float(denominator) if slash else 1.0)
+    except (ValueError, ZeroDivisionError):
+        value = math.nan
+    require(0 <= value < math.inf, f"{name} must be a number from 0 up, such as 0.03 or 8/255, not {amount!r}.")
+    return float(amount) if isinstance(amount, numbers.Real) else value
+
+
+@dataclass(frozen=True)
+class Threat(ABC):
+    """The images in [0, 1] within distance `eps` of a clean one."""
+
+    eps: float
+    norm: ClassVar[str]
+
+    @abstractmethod
+    def distance(self, images: Tensor, clean: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def project(self, images: Tensor, clean: Tensor) -> Tensor:
+        """The images, moved into the ball and into [0, 1]."""
+
+    @abstractmethod
+    def direction(self, gradient: Tensor) -> Tensor:
+        """The step of length 1 that gains most along the gradient."""
+
+    @abstractmethod
+    def sample(self, clean: Tensor, rng: Rng) -> Tensor:
+        """A random perturbation inside the ball."""
+
+    @abstractmethod
+    def to_8_bits(self, images: Tensor, clean: Tensor) -> Tensor:
+        """The images rounded to whole levels, still inside the ball. `clean` must be at whole levels."""
+
+    def for_8_bits(self) -> "Threat":
+        """The part of this threat that a saved file can hold."""
+        require(
+            self.eps == 0 or self.eps * LEVELS > 1 - 1e-6,
+            f"No change within eps = {self.label} survives rounding to 8 bits, so saved images would equal the clean "
+            "ones. Use at least 1/255, or `evaluate`, which does not round.",
+        )
+        return self
+
+    @property
+    def label(self) -> str:
+        levels = Fraction(self.eps * LEVELS).limit_denominator(10)
+        in_levels = 0 < self.eps < 1 and abs(levels / LEVELS - self.eps) < 1e-12 and round(self.eps, 4) != self.eps
+        return f"{float(levels):g}/255" if in_levels else f"{self.eps:g}"
+
+
+@dataclass(frozen=True)
+class Linf(Threat):
+    """No value changes by more than eps."""
+
+    norm: ClassVar[str] = "linf"
+
+    def __post_init__(self) -> None:
+        require(self.eps <= 1, f"eps = {self.eps:g} is more than the whole pixel range. Did you mean {self.eps:g}/255?")
+
+    def distance(self, images: Tensor, clean: Tensor) -> Tensor:
+        return norms(images - clean, math.inf)
+
+    def project(self, images: Tensor, clean: Tensor) -> Tensor:
+        return (images - clean).clamp_(-self.eps, self.eps).add_(clean).clamp_(0, 1)
+
+    def direction(self, gradient: Tensor) -> Tensor:
+        return gradient.sign()
+
+    def sample(self, clean: Tensor, rng: Rng) -> Tensor:
+        return rng.uniform(*clean.shape[1:]).to(clean.dtype).mul_(2 * self.eps).sub_(self.eps)
+
+    def for_8_bits(self) -> "Linf":
+        super().for_8_bits()
+        return Linf(math.floor(self.eps * LEVELS + 1e-6) / LEVELS)
+
+    def to_8_bits(self, images: Tensor, clean: Tensor) -> Tensor:
+        return to_levels(self.for_8_bits().project(images, clean))
+
+
+@dataclass(frozen=True)
+class L2(Threat):
+    """The change has a Euclidean length of at most eps."""
+
+    norm: ClassVar[str] = "l2"
+
+    def distance(self, images: Tensor, clean: Tensor) -> Tensor:
+        return norms(images - clean, 2)
+
+    def project(self, images: Tensor, clean: Tensor) -> Tensor:
+        change = images - clean
+        shrink = (self.eps / norms(change, 2).clamp_min(1e-20)).clamp_max(1)
+        return change.mul_(per_image(shrink)).add_(clean).clamp_(0, 1)
+
+    def direction(self, gradient: Tensor) -> Tensor:
+        return normalised(normalised(gradient, math.inf), 2)  # squares of a tiny gradient would underflow
+
+    def sample(self, clean: Tensor, rng: Rng) -> Tensor:
+        heading = normalised(rng.at("heading").normal(*clean.shape[1:]).to(clean.dtype), 2)
+        return heading * per_image(rng.at("radius").uniform().to(clean.dtype) * self.eps)
+
+    def to_8_bits(self, images: Tensor, clean: Tensor) -> Tensor:
+        # Rounding may lengthen a small change or erase it, so look for the largest multiple that still fits.
+        change = images - clean
+
+        def rounded(scale: Tensor) -> Tensor:
+            return to_levels((clean + per_image(scale) * change).clamp_(0, 1))
+
+        largest = 1 + 1 / (LEVELS * norms(change, math.inf).clamp_min(1e-6))
+        return rounded(_bisect(lambda scale: self.distance(rounded(scale), clean) <= self.eps, largest))
+
+
+def _bisect(fits: Callable[[Tensor], Tensor], high: Tensor) -> Tensor:
+    low = torch.zeros_like(high)
+    for _ in range(16):
+        middle = (low + high) / 2
+        ok = fits(middle)
+        low, high = middle.where(ok, low), high.where(ok, middle)
+    return low
+
+
+def to_levels(images: Tensor) -> Tensor:
+    return (images * LEVELS).round_().div_(LEVELS)
+
+
+THREATS: dict[str, Callable[[float], Threat]] = {"linf": Linf, "l2": L2}
+
+
+def parse_threat(eps: Amount, norm: str) -> Threat:
+    spelled = str(norm).lower().replace("-", "").replace("_", "").strip()
+    name = spelled if spelled.startswith("l") else f"l{spelled}"
+    if name not in THREATS:
+        raise unknown("norm", norm, THREATS)
+    if isinstance(eps, bool):
+        raise EpsballError(f"eps must be a number, not {eps}.")
+    return THREATS[name](parse_amount(eps, "eps"))

@@ -1,0 +1,28 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+sys.dont_write_bytecode = True  # the real data's folder holds a Python file and may be read-only
+
+
+@pytest.fixture(scope="session")
+def real():
+    folder = Path(os.environ.get("EPSBALL_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip(f"no real data at {folder}")
+    return folder
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command in this process, and returns its exit code, output and error output."""
+    from epsball.cli import main
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return stop.value.code, *capsys.readouterr()
+
+    return run

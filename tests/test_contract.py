@@ -1,0 +1,143 @@
+"""What every attack promises."""
+
+import copy
+from dataclasses import dataclass
+
+import pytest
+import torch
+import toys
+
+import epsball as eb
+from epsball.attacks.catalogue import BASES
+
+# Steps are cut down where the default would make the suite slow.
+BASE_CASES = {name: {"attack": name} for name in ("fgsm", "bim", "pgd", "mim", "dim", "tim")}
+BASE_CASES |= {f"{name}-l2": {"attack": name, "norm": "l2", "eps": 1.5} for name in ("fgsm", "pgd", "mim")}
+BLOCK_CASES = {name: {"attack": name} for name in eb.PAPER_ATTACKS if name not in BASE_CASES}
+BLOCK_CASES |= {name: {"attack": name} for name in ("mim+se(combine=losses)", "mim+tr(combine=gradients)")}
+
+every_base = pytest.mark.parametrize("case", BASE_CASES.values(), ids=list(BASE_CASES))
+every_attack = pytest.mark.parametrize("case", (BASE_CASES | BLOCK_CASES).values(), ids=list(BASE_CASES | BLOCK_CASES))
+
+
+def attack(model, images, labels, case, **options):
+    return eb.attack(model, images, labels, **{"eps": 24 / 255, **case, **options})
+
+
+def lengths(change, norm):
+    return change.flatten(1).norm({"linf": torch.inf, "l2": 2, "l0": 0}[norm], dim=1)
+
+
+def keeps_the_contract(case):
+    model = toys.mixer()
+    images, labels = toys.problem(model, 16)
+    original = images.clone()
+    result = attack(model, images, labels, case)
+    assert torch.equal(images, original)
+    assert result.images.shape == images.shape
+    assert result.images.dtype == torch.float32
+    assert not result.images.requires_grad
+    assert 0 <= result.images.min() <= result.images.max() <= 1
+    assert lengths(result.images - images, case.get("norm", "linf")).max() <= case.get("eps", 24 / 255) + 1e-6
+    assert torch.equal(result.success, toys.answers(model, result.images) != labels)
+    noise = (result.images - images).flip(0)  # the same perturbations, on the wrong images
+    assert result.success.sum() >= (toys.answers(model, (images + noise).clamp(0, 1)) != labels).sum() + 3, "too weak"
+
+
+def test_every_base_is_under_contract():
+    assert {eb.parse_attack(case["attack"]).name.partition("(")[0] for case in BASE_CASES.values()} == set(BASES)
+
+
+@every_attack
+def test_fools_the_model_within_the_budget(case):
+    keeps_the_contract(case)
+
+
+def test_an_attack_that_does_nothing_fails_the_contract():
+    @dataclass(frozen=True)
+    class Idle(eb.Ascent):
+        def step(self, state, problem, index):
+            return state
+
+    with pytest.raises(AssertionError, match="too weak"):
+        keeps_the_contract({"attack": eb.Attack(Idle())})
+
+
+@every_attack
+def test_results_do_not_depend_on_the_batch_size(case):
+    model = toys.mixer().double()
+    images = toys.pictures(17).double()
+    labels = toys.answers(model, images)
+    heads = eb.fit_heads(model, images[:2]) if "+tr" in case["attack"] else None
+    runs = [attack(model, images, labels, case, steps=3, heads=heads, batch_size=size) for size in (1, 4, 17)]
+    for run in runs[1:]:
+        torch.testing.assert_close(run.images, runs[0].images, rtol=0, atol=1e-9)
+
+
+@every_attack
+def test_eps_zero_changes_nothing(case):
+    model = toys.mixer()
+    images, labels = toys.problem(model, 4)
+    labels[0] = (labels[0] + 1) % 10
+    result = attack(model, images, labels, case, eps=0)
+    assert torch.equal(result.images, images)
+    assert result.robust_accuracy == result.clean_accuracy == 0.75
+
+
+@every_base
+@pytest.mark.parametrize("shape", [(1, 128, 188), (3, 16, 64)])
+def test_any_shape_is_kept(case, shape):
+    model = toys.cnn(channels=shape[0])
+    images, labels = toys.problem(model, 2, shape)
+    result = attack(model, images, labels, case, steps=3)
+    assert result.images.shape == images.shape
+    assert result.images.isfinite().all()
+
+
+@every_base
+def test_empty_all_wrong_and_ragged_batches(case):
+    model = toys.cnn()
+    images, labels = toys.problem(model, 5)
+    empty = attack(model, images[:0], labels[:0], case, steps=2)
+    assert empty.images.shape == (0, 3, 16, 16)
+    assert empty.success.shape == (0,)
+    wrong = attack(model, images, (labels + 1) % 10, case, steps=2, batch_size=4)
+    assert wrong.success.all()
+    assert (wrong.robust_accuracy, wrong.fooling_rate) == (0, None)
+
+
+@every_base
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_callers_mode_makes_no_difference(case, mode):
+    model = toys.cnn()
+    images, labels = toys.problem(model, 4)
+    outside = attack(model, images, labels, case, steps=3, precision="fp32")
+    with mode():
+        inside = attack(copy.deepcopy(model), images.clone(), labels.clone(), case, steps=3, precision="fp32")
+    assert torch.equal(inside.images, outside.images)
+
+
+@every_base
+def test_targeted_attacks_reach_their_target(case):
+    model = toys.cnn()
+    images, labels = toys.problem(model, 12)
+    targets = model(images).topk(3).indices[:, 2]
+    result = attack(model, images, labels, case, targets=targets)
+    assert torch.equal(result.success, toys.answers(model, result.images) == targets)
+    assert result.success.sum() >= 3
+
+
+@pytest.mark.parametrize("name", ["pgd", "dim", "mim+ma"])
+def test_the_seed_decides_the_draws(name):
+    model = toys.mixer()
+    images, labels = toys.problem(model, 4)
+    first, again, other = (eb.attack(model, images, labels, name, seed=seed).images for seed in (0, 0, 1))
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@every_attack
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_on_cuda(case, precision):
+    keeps_the_contract(case | {"device": "cuda", "precision": precision})
