@@ -16,7 +16,7 @@ from common import DEVICE, print_hardware, print_header, print_row, timed
 
 import epsball as eb
 
-IMAGES = {"mixer_b16_224": 24, "resnet50.a1_in1k": 32, "deit_tiny_patch16_224.fb_in1k": 64}
+IMAGES = {"mixer_b16_224": 32, "resnet50.a1_in1k": 32, "deit_tiny_patch16_224.fb_in1k": 64}
 
 
 def load(name):

@@ -28,7 +28,7 @@ class SelfEnsemble(Exits):
     combine: str = "logits"
 
     def check(self, surrogate: Surrogate) -> None:
-        example, name = surrogate.classifier.example, surrogate.classifier.model.name
+        example, name = surrogate.classifier.examples, surrogate.classifier.model.name
         problem = f"se and tr cannot read the blocks of {name}: what follows them does not treat each row on its own."
         try:
             last = read_blocks(surrogate, example)[0][-1]

@@ -117,7 +117,7 @@ class Transfer:
 
     def _companion(self, model: Model) -> Classifier:
         first = self._samples.classifier
-        classifier = Classifier(model, first.example, first.device, self._settings.batch_size)
+        classifier = Classifier(model, first.examples, first.device, self._settings.batch_size)
         require(
             classifier.classes == first.classes,
             f"{model.name} has {classifier.classes} classes and {first.model.name} has {first.classes}. "

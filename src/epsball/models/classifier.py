@@ -34,7 +34,7 @@ def device_for(model: Model, device: Device) -> torch.device:
 class Classifier:
     """Runs a model in eval mode and full precision, for the length of one job. The model itself is left as it is.
 
-    Construction looks at how the model answers a few `example` images.
+    Construction looks at how the model answers the first `example` image.
     """
 
     @torch.no_grad()
@@ -45,7 +45,8 @@ class Classifier:
         weights = next(model.parameters(), example)
         self.dtype = torch.float64 if weights.dtype == torch.float64 else torch.float32
         self._moved = _moved_tensors(model, self.device, self.dtype)
-        self.example = self.place(example[:2])
+        self.examples = self.place(example[:2])
+        self.example = self.examples[:1]
         self.probabilities = False
 
         trace, random_state = Trace(), torch.get_rng_state()
@@ -59,10 +60,8 @@ class Classifier:
         require(not scores.isnan().any(), f"{model.name} returns NaN for clean images. Check its weights.")
         self.folds, self.head = trace.folds(), trace.head
         self.classes = max(2, scores.shape[1])
-        fitting = (
-            _VALUES_PER_PASS.get(self.device.type, 2**24) * len(self.example) / max(trace.widest, example[:2].numel())
-        )
-        self.batch_size = batch_size or min(max(2 ** round(math.log2(fitting)), 4), 512)
+        fitting = _VALUES_PER_PASS.get(self.device.type, 2**24) / max(trace.widest, self.example.numel())
+        self.batch_size = batch_size or min(max(2 ** int(math.log2(fitting)), 4), 512)
 
         drew = self.device.type != "cpu" or not torch.equal(random_state, torch.get_rng_state())
         self._routes = self._checked_routes(scores)

@@ -1,5 +1,7 @@
 """Choosing hardware, and borrowing a user's model and process without leaving a trace."""
 
+import ctypes
+import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -66,14 +68,34 @@ def without_tf32(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
+def reusing_memory() -> Iterator[None]:
+    """glibc returns freed activations to the system after every pass, and faulting them in again is slow."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
+    mallopt(mmap_threshold, 2**25)
+    mallopt(trim_threshold, 2**31 - 1)
+    try:
+        yield
+    finally:
+        mallopt(trim_threshold, 2**26)  # with the other, where glibc's own tuning ends up once large tensors are freed
+
+
+@contextmanager
 def isolated(seed: int, device: torch.device) -> Iterator[None]:
     """Shields a job from the caller's autograd and autocast modes, and the caller from the job's random draws."""
     require(0 <= seed < 2**63, f"The seed must be a whole number from 0 up, not {seed}.")
     gpus = [device] if device.type == "cuda" else []
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):  # noqa: SIM117
-        with torch.random.fork_rng(gpus):
-            # Only models draw from these generators, to add noise or to initialise weights.
-            torch.default_generator.manual_seed(seed)
-            for gpu in gpus:
-                torch.cuda.default_generators[gpu.index].manual_seed(seed)
-            yield
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+        torch.random.fork_rng(gpus),
+        reusing_memory(),
+    ):
+        # Only models draw from these generators, to add noise or to initialise weights.
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu.index].manual_seed(seed)
+        yield

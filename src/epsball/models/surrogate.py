@@ -56,11 +56,13 @@ class Surrogate:
     @cached_property
     def differentiable(self) -> bool:
         """Whether gradients reach the image. Asking also repairs a break in the model's preprocessing."""
-        gradient = self._example_gradient()
-        if gradient is not None and gradient.nan_to_num().any():
-            return True
+        gradient = None
+        for example in self.classifier.examples.split(1):  # one image may have a zero gradient by chance
+            gradient = self._gradient_at(example)
+            if gradient is not None and gradient.nan_to_num().any():
+                return True
         self._bridged = True
-        repaired = self._example_gradient()
+        repaired = self._gradient_at(self.classifier.example)
         self._bridged = repaired is not None and bool(repaired.nan_to_num().any())
         if self._bridged:
             warn(
@@ -69,8 +71,8 @@ class Surrogate:
             )
         return self._bridged or gradient is not None
 
-    def _example_gradient(self) -> Tensor | None:
-        images = self.classifier.example.clone().requires_grad_()
+    def _gradient_at(self, example: Tensor) -> Tensor | None:
+        images = example.clone().requires_grad_()
         try:
             with torch.enable_grad():
                 top = self(images).topk(2).values
