@@ -13,6 +13,25 @@ from epsball.attacks.catalogue import BASES
 # Steps are cut down where the default would make the suite slow.
 BASE_CASES = {name: {"attack": name} for name in ("fgsm", "bim", "pgd", "mim", "dim", "tim")}
 BASE_CASES |= {f"{name}-l2": {"attack": name, "norm": "l2", "eps": 1.5} for name in ("fgsm", "pgd", "mim")}
+BASE_CASES |= {
+    f"{name}-{norm}": {"attack": name, "norm": norm, "eps": eps, "steps": steps}
+    for name, steps in {
+        "apgd": 20,
+        "apgd-ce": 5,
+        "apgd-dlr": 20,
+        "apgd-t": 5,
+        "fab": 10,
+        "square": 300,
+        "nes": 10,
+    }.items()
+    for norm, eps in {"linf": 24 / 255, "l2": 2.0}.items()
+}
+BASE_CASES |= {
+    "cw": {"attack": "cw", "norm": "l2", "eps": 1.5, "steps": 120},
+    "jsma": {"attack": "jsma", "norm": "l0", "eps": 12},
+    "uap": {"attack": "uap", "steps": 20},
+    "restarts": {"attack": "pgd(restarts=3)"},
+}
 BLOCK_CASES = {name: {"attack": name} for name in eb.PAPER_ATTACKS if name not in BASE_CASES}
 BLOCK_CASES |= {name: {"attack": name} for name in ("mim+se(combine=losses)", "mim+tr(combine=gradients)")}
 
@@ -40,7 +59,8 @@ def keeps_the_contract(case):
     assert 0 <= result.images.min() <= result.images.max() <= 1
     assert lengths(result.images - images, case.get("norm", "linf")).max() <= case.get("eps", 24 / 255) + 1e-6
     assert torch.equal(result.success, toys.answers(model, result.images) != labels)
-    noise = (result.images - images).flip(0)  # the same perturbations, on the wrong images
+    change = result.images - images
+    noise = change.flatten(1)[:, torch.randperm(768, generator=torch.Generator().manual_seed(0))].view_as(change)
     assert result.success.sum() >= (toys.answers(model, (images + noise).clamp(0, 1)) != labels).sum() + 3, "too weak"
 
 

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+_SATURATION = -12.0
+
 
 @dataclass(frozen=True)
 class Goal:
@@ -20,14 +22,16 @@ class Goal:
     targets: Tensor | None = None
     any_class: bool = False
 
-    def reached(self, predictions: Tensor) -> Tensor:
-        return predictions != self.labels if self.targets is None or self.any_class else predictions == self.targets
+    def to(self, device: torch.device) -> "Goal":
+        return Goal(self.labels.to(device), None if self.targets is None else self.targets.to(device), self.any_class)
 
     def margin(self, logits: Tensor) -> Tensor:
-        """Positive where the goal is reached, in units of logits."""
-        if self.targets is None or self.any_class:
-            return without(logits, self.labels).amax(1) - pick(logits, self.labels)
-        return pick(logits, self.targets) - without(logits, self.targets).amax(1)
+        """In units of logits: positive where the goal is reached, and elsewhere minus the gap that is left."""
+        if self.targets is not None and not self.any_class:
+            return pick(logits, self.targets) - without(logits, self.targets).amax(1)
+        own = pick(logits, self.labels)
+        lead = without(logits, self.labels).amax(1) - own
+        return lead if self.targets is None else lead.where(lead > 0, pick(logits, self.targets) - own)
 
 
 def pick(logits: Tensor, classes: Tensor) -> Tensor:
@@ -36,6 +40,12 @@ def pick(logits: Tensor, classes: Tensor) -> Tensor:
 
 def without(logits: Tensor, classes: Tensor) -> Tensor:
     return logits.scatter(1, classes[:, None], -math.inf)
+
+
+def rivals(logits: Tensor, labels: Tensor, most: int) -> Tensor:
+    """The likeliest classes other than the label, likeliest first."""
+    finite = logits.nan_to_num()  # so that the label ranks below even a class that the model has masked out
+    return without(finite, labels).topk(min(most, logits.shape[1] - 1)).indices
 
 
 class Loss(Protocol):
@@ -56,4 +66,23 @@ class CrossEntropy:
         return loss if goal.targets is None else -loss
 
 
-_SATURATION = -12.0
+@dataclass(frozen=True)
+class Margin:
+    """The logit of the target, or of the best other class, less the one that it must overtake."""
+
+    def __call__(self, logits: Tensor, goal: Goal) -> Tensor:
+        if goal.targets is not None and goal.any_class:
+            return pick(logits, goal.targets) - pick(logits, goal.labels)
+        return goal.margin(logits)
+
+
+@dataclass(frozen=True)
+class Dlr:
+    """The margin over the spread of the top logits (Croce and Hein, 2020). With too few classes, the plain margin."""
+
+    def __call__(self, logits: Tensor, goal: Goal) -> Tensor:
+        margin, needed = Margin()(logits, goal), 3 if goal.targets is None else 4
+        if logits.shape[1] < needed:
+            return margin
+        top = logits.topk(needed).values
+        return margin / (top[:, 0] - top[:, 2:].mean(1) + 1e-12)

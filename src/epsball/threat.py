@@ -42,16 +42,20 @@ class Threat(ABC):
     def distance(self, images: Tensor, clean: Tensor) -> Tensor: ...
 
     @abstractmethod
+    def shorten(self, change: Tensor) -> Tensor:
+        """The nearest perturbation that is inside the ball. It may overwrite `change`."""
+
     def project(self, images: Tensor, clean: Tensor) -> Tensor:
         """The images, moved into the ball and into [0, 1]."""
+        return self.shorten(images - clean).add_(clean).clamp_(0, 1)
 
-    @abstractmethod
     def direction(self, gradient: Tensor) -> Tensor:
         """The step of length 1 that gains most along the gradient."""
+        raise NotImplementedError
 
-    @abstractmethod
     def sample(self, clean: Tensor, rng: Rng) -> Tensor:
         """A random perturbation inside the ball."""
+        raise NotImplementedError
 
     @abstractmethod
     def to_8_bits(self, images: Tensor, clean: Tensor) -> Tensor:
@@ -85,8 +89,8 @@ class Linf(Threat):
     def distance(self, images: Tensor, clean: Tensor) -> Tensor:
         return norms(images - clean, math.inf)
 
-    def project(self, images: Tensor, clean: Tensor) -> Tensor:
-        return (images - clean).clamp_(-self.eps, self.eps).add_(clean).clamp_(0, 1)
+    def shorten(self, change: Tensor) -> Tensor:
+        return change.clamp_(-self.eps, self.eps)
 
     def direction(self, gradient: Tensor) -> Tensor:
         return gradient.sign()
@@ -111,10 +115,8 @@ class L2(Threat):
     def distance(self, images: Tensor, clean: Tensor) -> Tensor:
         return norms(images - clean, 2)
 
-    def project(self, images: Tensor, clean: Tensor) -> Tensor:
-        change = images - clean
-        shrink = (self.eps / norms(change, 2).clamp_min(1e-20)).clamp_max(1)
-        return change.mul_(per_image(shrink)).add_(clean).clamp_(0, 1)
+    def shorten(self, change: Tensor) -> Tensor:
+        return change.mul_(per_image((self.eps / norms(change, 2).clamp_min(1e-20)).clamp_max(1)))
 
     def direction(self, gradient: Tensor) -> Tensor:
         return normalised(normalised(gradient, math.inf), 2)  # squares of a tiny gradient would underflow
@@ -134,6 +136,27 @@ class L2(Threat):
         return rounded(_bisect(lambda scale: self.distance(rounded(scale), clean) <= self.eps, largest))
 
 
+@dataclass(frozen=True)
+class L0(Threat):
+    """At most eps values change, by any amount. Each channel of a pixel is one value."""
+
+    norm: ClassVar[str] = "l0"
+
+    def __post_init__(self) -> None:
+        require(self.eps == int(self.eps), f"Under l0, eps is the number of values that may change, not {self.eps:g}.")
+
+    def distance(self, images: Tensor, clean: Tensor) -> Tensor:
+        return (images != clean).flatten(1).sum(1).to(images.dtype)
+
+    def shorten(self, change: Tensor) -> Tensor:
+        flat = change.flatten(1)
+        largest = flat.abs().topk(min(int(self.eps), flat.shape[1])).indices
+        return torch.zeros_like(flat).scatter(1, largest, flat.gather(1, largest)).view_as(change)
+
+    def to_8_bits(self, images: Tensor, clean: Tensor) -> Tensor:
+        return to_levels(self.project(images, clean))
+
+
 def _bisect(fits: Callable[[Tensor], Tensor], high: Tensor) -> Tensor:
     low = torch.zeros_like(high)
     for _ in range(16):
@@ -147,7 +170,7 @@ def to_levels(images: Tensor) -> Tensor:
     return (images * LEVELS).round_().div_(LEVELS)
 
 
-THREATS: dict[str, Callable[[float], Threat]] = {"linf": Linf, "l2": L2}
+THREATS: dict[str, Callable[[float], Threat]] = {"linf": Linf, "l2": L2, "l0": L0}
 
 
 def parse_threat(eps: Amount, norm: str) -> Threat:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from epsball import store
-from epsball.api.jobs import Folder, Job, Result, running
+from epsball.api.jobs import Folder, Job, Result, running, several
 from epsball.attacks.attack import Attack
 from epsball.attacks.catalogue import parse_attack
 from epsball.attacks.heads import Heads
@@ -35,6 +35,10 @@ class AttackResult(Result):
     """[N, C, H, W] in [0, 1]."""
     success: Tensor = field(repr=False)
     """[N]: the model gets the image wrong, or with `targets`, answers the target."""
+    queries: Tensor = field(repr=False)
+    """[N]: the forward passes that the attack spent on each image, apart from verdicts."""
+    attack: Attack = field(repr=False)
+    """The attack with whatever was fitted for it, such as a universal perturbation, to use on other images."""
     clean_accuracy: float | None
     robust_accuracy: float | None
     """Accuracy under this one attack, which is only an upper bound on robustness."""
@@ -101,7 +105,8 @@ def attack(
         rates["robust_accuracy"] = share(robust, len(rows))
         result = job.finish(summary | rates | {"interval": wilson(robust, len(rows))}, rows, work.examples)
         success = torch.tensor(rows.success.to_numpy(bool), device=given.device)
-        return AttackResult(**vars(result), images=torch.cat(kept), success=success, **rates)
+        queries = torch.tensor(rows.queries.to_numpy(int))
+        return AttackResult(*vars(result).values(), torch.cat(kept), success, queries, work.attacks[0], **rates)
 
 
 def transfer(
@@ -133,9 +138,9 @@ def transfer(
     """
     settings = Settings(seed, batch_size, precision, device, allow_low_accuracy)
     with running("transfer", settings) as job:
-        threat, parsed = parse_threat(eps, norm), _attacks(_several(attacks), steps, step_size)
+        threat, parsed = parse_threat(eps, norm), _attacks(several(attacks), steps, step_size)
         data = dataset(images, labels)
-        from_, to = _models(_several(sources), _several(targets))
+        from_, to = _models(several(sources), several(targets))
         rounds = data.path is not None
         plan = Plan(from_, to, parsed, threat, aim, _heads(heads), only_correct, False, rounds, out is not None)
         work = _prepare(job, plan, data, settings, out, overwrite)
@@ -159,17 +164,13 @@ def _prepare(job: Job, plan: Plan, data: Dataset, settings: Settings, out: Folde
     return work
 
 
-def _several(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
-
-
 def _attacks(attacks: Sequence[str | Attack], steps: int | None, step_size: Amount | None) -> list[Attack]:
     size = None if step_size is None else parse_amount(step_size, "The step size")
     return [parse_attack(one).with_steps(steps, size) for one in attacks]
 
 
 def _heads(heads: HeadsLike | Sequence[HeadsLike] | None) -> list[Heads]:
-    return [] if heads is None else [one if isinstance(one, Heads) else Heads.load(one) for one in _several(heads)]
+    return [] if heads is None else [one if isinstance(one, Heads) else Heads.load(one) for one in several(heads)]
 
 
 def _models(sources: list[ModelLike], targets: list[ModelLike]) -> tuple[list[Model], list[Model]]:

@@ -72,6 +72,11 @@ def running(kind: str, settings: Settings) -> Iterator[Job]:
         yield Job(kind, messages, stack)
 
 
+def several(value: Any) -> list[Any]:
+    """For arguments that take one value or a list."""
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
 def _fingerprint(data: Dataset) -> str:
     place = data.path.resolve() if data.path else None
     digest = hashlib.sha256(repr((place, data.names, data.rows, data.labels, data.label_base)).encode())

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
 from epsball.attacks.driver import Search, State
@@ -38,8 +37,7 @@ class Ascent(Search[AscentState]):
         images = problem.clean
         if self.random_start:
             images = problem.project(images + problem.threat.sample(images, problem.rng.at("start")))
-        unknown = images.new_full((len(images),), -torch.inf)
-        return AscentState(images, unknown, tuple(rule.init(problem.clean) for rule in self.rules))
+        return AscentState(images, problem.unknown_margin(), tuple(rule.init(problem.clean) for rule in self.rules))
 
     def step(self, state: AscentState, problem: Problem, index: int) -> AscentState:
         gradient = self.slope(state.images, problem, index)

@@ -1,8 +1,11 @@
 """An attack: an objective and a search."""
 
 import dataclasses
+import hashlib
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+from torch import Tensor
 
 from epsball.attacks.ascent import Ascent
 from epsball.attacks.driver import Search
@@ -20,7 +23,14 @@ class Attack:
 
     search: Search[Any] = field(default_factory=Ascent)
     objective: Objective = field(default_factory=Objective)
+    restarts: int = 1
+    """Attempts from different random draws, each on the images that are left."""
+    rivals: int = 0
+    """If set, an untargeted attack aims in turn at this many of the likeliest other classes."""
     name: str = field(default="custom", compare=False)
+
+    def __post_init__(self) -> None:
+        require(self.restarts >= 1 and self.rivals >= 0, "restarts must be at least 1, and rivals at least 0.")
 
     def __add__(self, part: Part) -> "Attack":
         return self.including(part, getattr(part, "__name__", type(part).__name__).lower())
@@ -42,7 +52,7 @@ class Attack:
             search = replace(search, rules=tuple(rules))
         else:
             raise EpsballError(f"{label} shapes the steps of bim, pgd or mim. It cannot be added to {self.name}.")
-        return Attack(search, objective, f"{self.name}+{label}")
+        return replace(self, search=search, objective=objective, name=f"{self.name}+{label}")
 
     def with_steps(self, steps: int | None, step_size: float | None) -> "Attack":
         """A job's `steps` and `step_size`. They leave alone what the attack's own name has fixed."""
@@ -57,12 +67,14 @@ class Attack:
 
     def describe(self) -> dict[str, Any]:
         """Every setting, in a form fit for JSON."""
-        return {"name": self.name, "search": _describe(self.search), "objective": _describe(self.objective)}
+        return {name: _describe(value) for name, value in vars(self).items()}
 
 
 def _describe(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return {"type": type(value).__name__, **{name: _describe(item) for name, item in vars(value).items()}}
+    if isinstance(value, Tensor):
+        return hashlib.sha256(value.cpu().numpy().tobytes()).hexdigest()[:16]
     if isinstance(value, tuple):
         return [_describe(item) for item in value]
     return value if isinstance(value, bool | int | float | str | None) else getattr(value, "__name__", repr(value))

@@ -2,17 +2,19 @@
 
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from epsball.attacks.ascent import Ascent
 from epsball.attacks.attack import Attack
 from epsball.attacks.driver import Outcome, Patience, run
 from epsball.attacks.problem import Problem, Tally
-from epsball.losses import Goal
+from epsball.losses import Goal, rivals
 from epsball.messages import require, warn
 from epsball.models.surrogate import Surrogate
 from epsball.progress import Advance, ignore
 from epsball.rng import Rng
+from epsball.rows import chunks
 from epsball.threat import Threat
 
 _DECISIVE = 1e-5
@@ -43,24 +45,66 @@ class Attacker:
         self.attack.objective.exits.check(self.surrogate)
         if isinstance(search, Ascent) and search.stride(self.threat.eps) * search.steps < self.threat.eps * (1 - 1e-6):
             warn(
-                f"{name}'s steps add up to less than eps, so it cannot use its whole budget. Take more or longer steps."
+                f"{name}'s steps add up to less than eps, so it cannot use its whole budget. Take more or longer ones."
             )
+
+    def problem(self, clean: Tensor, goal: Goal, ids: Tensor) -> Problem:
+        threat = self.threat.for_8_bits() if self.rounds else self.threat
+        rng = Rng.seeded(self.seed, ids.to(clean.device))
+        return Problem(self.surrogate, self.attack.objective, threat, clean, goal, rng, Tally.empty(clean))
 
     def __call__(
         self, clean: Tensor, goal: Goal, ids: Tensor, advance: Advance = ignore, patience: Patience | None = None
     ) -> Outcome:
-        threat = self.threat.for_8_bits() if self.rounds else self.threat
-        rng = Rng.seeded(self.seed, ids.to(clean.device))
-        problem = Problem(self.surrogate, self.attack.objective, threat, clean, goal, rng, Tally.empty(clean))
-        referee = self._confirm if self.white_box and self.attack.search.stops_early else None
-        outcome = run(self.attack.search, problem, referee, patience, advance)
-        return replace(outcome, images=self._finish(outcome.images, clean))
+        """A cascade over restarts and rival classes: each attempt gets the images that no earlier one solved."""
+        whole = self.problem(clean, goal, ids)
+        goals = self._goals(whole) * self.attack.restarts
+        if len(goals) == 1:
+            return self._attempt(replace(whole, goal=goals[0]), advance, patience)
+        best = Outcome(
+            clean.clone(), torch.zeros_like(goal.labels, dtype=torch.bool), whole.unknown_margin(), whole.tally
+        )
+        for index, aimed in enumerate(goals):
+            rows = (~best.solved).nonzero()[:, 0]
+            advance((len(clean) - len(rows)) / len(goals))
+            if len(rows) == 0:
+                continue
+            problem = replace(whole, goal=aimed, rng=whole.rng.at("attempt", index)).take(rows)
+            outcome = self._attempt(problem, lambda amount: advance(amount / len(goals)), patience)
+            solved = outcome.solved if self._stops_early else self._confirm(outcome.images, problem)
+            better = solved | (outcome.closest >= best.closest[rows])
+            best.images[rows[better]], best.closest[rows[better]] = outcome.images[better], outcome.closest[better]
+            best.solved[rows] = solved
+            best.tally.put(rows, outcome.tally)
+        return best
 
-    def _finish(self, images: Tensor, clean: Tensor) -> Tensor:
-        return self.threat.to_8_bits(images, clean) if self.rounds else images
+    @property
+    def _stops_early(self) -> bool:
+        return self.white_box and self.attack.search.stops_early
+
+    def _goals(self, problem: Problem) -> list[Goal]:
+        goal, classifier = problem.goal, self.surrogate.classifier
+        if not self.attack.rivals or goal.targets is not None:
+            return [goal]
+        batches = chunks(len(problem.clean), classifier.batch_size)
+        logits = torch.cat([classifier.exact_logits(problem.clean[rows]) for rows in batches])
+        return [Goal(goal.labels, rival, any_class=True) for rival in rivals(logits, goal.labels, self.attack.rivals).T]
+
+    def _attempt(self, problem: Problem, advance: Advance, patience: Patience | None) -> Outcome:
+        search = self.attack.search.suited_to(problem.threat)
+        outcome = run(search, problem, self._confirm if self._stops_early else None, patience, advance)
+        if not self.rounds:
+            return outcome
+        if search.minimises_distance:  # the smallest change that works seldom still works once it is rounded
+            for growth in (1.1, 1.2, 1.5, 2, 100):
+                failed = ~self._confirm(outcome.images, problem)
+                outcome.images[failed] = problem.project(problem.clean.lerp(outcome.images, growth))[failed]
+        return replace(outcome, images=self.threat.to_8_bits(outcome.images, problem.clean))
 
     def _confirm(self, images: Tensor, problem: Problem) -> Tensor:
-        scores = self.surrogate.classifier.verdict(self._finish(images, problem.clean))
+        scores = self.surrogate.classifier.verdict(
+            self.threat.to_8_bits(images, problem.clean) if self.rounds else images
+        )
         return problem.goal.margin(scores) > _DECISIVE * scores.nan_to_num(neginf=0).abs().amax(1)
 
 

@@ -5,12 +5,20 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar, get_args
 
+from epsball.attacks.apgd import Apgd
 from epsball.attacks.ascent import Ascent
 from epsball.attacks.attack import Attack, Part
+from epsball.attacks.carlini import CarliniWagner
 from epsball.attacks.demon import MaxwellsDemon
 from epsball.attacks.exits import SelfEnsemble, TokenRefinement
+from epsball.attacks.fab import Fab
+from epsball.attacks.jsma import Jsma
+from epsball.attacks.nes import Nes
 from epsball.attacks.rules import Momentum, TranslationInvariance
+from epsball.attacks.square import Square
+from epsball.attacks.universal import Universal
 from epsball.attacks.views import DiverseInputs
+from epsball.losses import Dlr, Margin
 from epsball.messages import EpsballError, require, unknown
 from epsball.threat import parse_amount
 
@@ -31,6 +39,16 @@ BASES = {
     "mim": Base("bim with momentum (Dong et al., 2018)", modifiers=("mi",)),
     "dim": Base("mim+di", modifiers=("mi", "di")),
     "tim": Base("mim+ti", modifiers=("mi", "ti")),
+    "apgd": Base("Auto-PGD, which needs no step size (Croce and Hein, 2020)", Attack(Apgd())),
+    "apgd-ce": Base("apgd, by its name in AutoAttack", Attack(Apgd())),
+    "apgd-dlr": Base("apgd+dlr", Attack(Apgd()), ("dlr",)),
+    "apgd-t": Base("apgd+dlr, aimed at each likely class in turn", Attack(Apgd(), rivals=9), ("dlr",)),
+    "fab": Base("Targeted FAB, which walks the boundary (Croce and Hein, 2020)", Attack(Fab(), rivals=9), ("margin",)),
+    "square": Base("Random search on scores alone (Andriushchenko et al., 2020)", Attack(Square()), ("margin",)),
+    "nes": Base("Gradients estimated from scores alone (Ilyas et al., 2018)", Attack(Nes()), ("margin",)),
+    "cw": Base("The smallest L2 change (Carlini and Wagner, 2017)", Attack(CarliniWagner()), ("margin",)),
+    "jsma": Base("Few changed values, under l0 (Papernot et al., 2016)", Attack(Jsma())),
+    "uap": Base("One perturbation for all images (Moosavi-Dezfooli et al., 2017)", Attack(Universal())),
 }
 
 MODIFIERS: dict[str, Part] = {
@@ -40,6 +58,8 @@ MODIFIERS: dict[str, Part] = {
     "se": SelfEnsemble(),
     "tr": TokenRefinement(),
     "ma": MaxwellsDemon(),
+    "dlr": Dlr(),
+    "margin": Margin(),
 }
 
 PAPER_ATTACKS = tuple(
@@ -61,7 +81,9 @@ def parse_attack(attack: str | Attack) -> Attack:
         require(first not in MODIFIERS, f"{first} is a modifier. Start with a base attack, as in 'mim+{first}'.")
         raise unknown("attack", first, BASES)
     base = BASES[first]
-    built = replace(base.attack, search=_configured(base.attack.search, first, options), name=first)
+    cascade = {key: options.pop(key) for key in ("restarts", "rivals") if key in options}
+    built = _configured(base.attack, first, cascade)
+    built = replace(built, search=_configured(built.search, first, options), name=first)
     modifiers = [*((implied, {}) for implied in base.modifiers), *rest]
     for index, (modifier, options) in enumerate(modifiers):
         if modifier not in MODIFIERS:

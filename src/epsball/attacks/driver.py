@@ -12,6 +12,7 @@ from epsball.attacks.problem import Problem, Tally
 from epsball.messages import require
 from epsball.progress import Advance, ignore
 from epsball.rows import select
+from epsball.threat import Threat
 
 
 @dataclass
@@ -39,9 +40,15 @@ class Search(ABC, Generic[S]):
     """Whether a white-box run may leave an image at the first point that fools the model."""
     needs_exact_scores: ClassVar[bool] = False
     """Whether it compares losses that differ by less than bf16's noise."""
+    minimises_distance: ClassVar[bool] = False
+    """Whether its answers lie only just past the decision boundary."""
 
     def __post_init__(self) -> None:
         require(self.steps >= 1, f"An attack needs at least 1 step, not {self.steps}.")
+
+    def suited_to(self, threat: Threat) -> "Search[S]":
+        """The search as it is run, for one whose number of steps depends on the budget."""
+        return self
 
     @abstractmethod
     def init(self, problem: Problem) -> S: ...
@@ -82,14 +89,14 @@ def run(
     """Runs a search. With a referee, solved images leave the pool, which keeps the model's batches full of work."""
     clean = problem.clean
     places = torch.arange(len(clean), device=clean.device)
-    closest = clean.new_full((len(clean),), -torch.inf)
+    closest = problem.unknown_margin()
     outcome = Outcome(clean.clone(), torch.zeros_like(places, dtype=torch.bool), closest.clone(), Tally.empty(clean))
+    outcome.tally.put(places, problem.tally)
 
     def record(rows: Tensor | slice, images: Tensor) -> None:
         outcome.images[places[rows]] = images[rows]
         outcome.closest[places[rows]] = closest[rows]
-        for name, values in vars(problem.tally).items():
-            getattr(outcome.tally, name)[places[rows]] = values[rows]
+        outcome.tally.put(places[rows], select(problem.tally, rows))
 
     if len(clean) == 0 or problem.threat.eps == 0:
         advance(len(clean))

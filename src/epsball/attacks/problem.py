@@ -29,6 +29,10 @@ class Tally:
         count = torch.zeros(len(images), dtype=torch.long, device=images.device)
         return cls(count, count.clone(), count.bool())
 
+    def put(self, rows: Tensor, other: "Tally") -> None:
+        for name, values in vars(other).items():
+            getattr(self, name)[rows] = values
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -43,6 +47,9 @@ class Problem:
     def take(self, rows: Tensor) -> "Problem":
         clean, goal, rng, tally = select((self.clean, self.goal, self.rng, self.tally), rows)
         return replace(self, clean=clean, goal=goal, rng=rng, tally=tally)
+
+    def unknown_margin(self) -> Tensor:
+        return self.clean.new_full((len(self.clean),), -torch.inf)
 
     def project(self, images: Tensor) -> Tensor:
         return self.threat.project(images, self.clean)

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from epsball.cli import attacking, demo, listing, terminal
+from epsball.cli import attacking, demo, evaluating, listing, terminal
 from epsball.messages import EpsballError, first_line
 
 app = typer.Typer(
@@ -15,6 +15,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(demo.demo)
+app.command()(evaluating.evaluate)
 app.command()(attacking.attack)
 app.command()(attacking.transfer)
 app.command()(attacking.fit_heads)

@@ -27,7 +27,7 @@ Size = Annotated[str | None, Option(help="The model's input size, such as 224 or
 Classes = Annotated[Path | None, Option(help="A text file with the model's class names in order, one a line.")]
 
 Eps = Annotated[str, Option(help="The budget, in pixels from 0 to 1.")]
-Norm = Annotated[str, Option(help="linf or l2.")]
+Norm = Annotated[str, Option(help="linf or l2, or l0 for jsma.")]
 Seed = Annotated[int, Option(help="The same seed gives each image the same random draws.")]
 BatchSize = Annotated[int | None, Option(help="Images per pass. Default: chosen for the model and device.")]
 Precision = Annotated[str, Option(help="auto, fp32, bf16 or fp16. Verdicts are always fp32.")]

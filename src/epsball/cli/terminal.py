@@ -71,4 +71,22 @@ def _print_attack(summary: dict[str, Any]) -> None:
     print(f"Accuracy under this attack {percent(summary['robust_accuracy'])} ({span(summary['interval'])})")
 
 
-_PRINTERS = {"attack": _print_attack, "transfer": _print_transfer}
+def _print_evaluation(summary: dict[str, Any]) -> None:
+    from epsball.report.tables import percent, span
+
+    labels = {point["eps"]: point["eps_label"] for point in summary["curve"]}
+    stages = [
+        (one["name"], labels[one["eps"]], str(one["standing"]), str(one["found"]), f"{one['seconds']:.1f}")
+        for one in summary["stages"]
+    ]
+    if stages:
+        print_table(["Stage", "eps", "Standing", "Broken", "Seconds"], stages)
+    print(f"{summary['images']} images, {summary['norm']}, {summary['suite']} suite; 95% intervals in brackets")
+    print(f"Clean accuracy: {percent(summary['clean_accuracy'])} ({span(summary['clean_interval'])})")
+    for point in summary["curve"]:
+        print(
+            f"Robust accuracy at {point['eps_label']}: {percent(point['robust_accuracy'])} ({span(point['interval'])})"
+        )
+
+
+_PRINTERS = {"evaluate": _print_evaluation, "attack": _print_attack, "transfer": _print_transfer}

@@ -109,6 +109,24 @@ class ParquetColumn:
                         start += len(batch)
 
 
+class Remembering:
+    """Keeps decoded images, up to a fixed amount of memory, for jobs that come back to them."""
+
+    _MOST_BYTES = 2**29
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._kept: dict[int, Tensor] = {}
+
+    def read(self, rows: Sequence[int], framing: Framing) -> Tensor:
+        missing = sorted(set(rows).difference(self._kept))
+        new = dict(zip(missing, self._source.read(missing, framing), strict=True)) if missing else {}
+        images = torch.stack([new[row] if row in new else self._kept[row] for row in rows])
+        if (len(self._kept) + len(new)) * images[0].nbytes <= self._MOST_BYTES:
+            self._kept |= new
+        return images
+
+
 def _decode_all(sources: Sequence[Path | bytes], names: Sequence[str], framing: Framing) -> Tensor:
     # Pillow releases the GIL while it decodes, but for thumbnails the threads cost more than they gain.
     if all(isinstance(source, bytes) and len(source) < _SMALL_FILE_BYTES for source in sources):

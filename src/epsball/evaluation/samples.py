@@ -8,6 +8,8 @@ from torch import Tensor
 
 from epsball.data.dataset import Dataset
 from epsball.data.labels import ModelClasses, class_numbers
+from epsball.data.sources import Remembering, Tensors
+from epsball.evaluation.settings import Settings
 from epsball.framing import Framing
 from epsball.messages import EpsballError, note, warn
 from epsball.models.classifier import Classifier
@@ -49,6 +51,11 @@ class Samples:
     def __len__(self) -> int:
         return len(self.data)
 
+    def remembering(self) -> "Samples":
+        if isinstance(self.data.source, Tensors | Remembering):
+            return self
+        return replace(self, data=replace(self.data, source=Remembering(self.data.source)))
+
     def ids(self, positions: Tensor) -> Tensor:
         return torch.tensor([self.data.rows[position] for position in positions.tolist()], dtype=torch.long)
 
@@ -64,6 +71,11 @@ class Samples:
 
     def pools(self, size: int) -> Iterator[Tensor]:
         return (torch.arange(rows.start, rows.stop) for rows in chunks(len(self), size))
+
+    def check_accuracy(self, name: str, right: Tensor, settings: Settings) -> None:
+        from_files = self.data.path is not None and self.labels is not None
+        stop = from_files and not settings.allow_low_accuracy
+        check_accuracy(name, int(right.sum()), len(right), self.classifier.classes, stop=stop)
 
 
 def check_accuracy(name: str, right: int, count: int, classes: int, *, stop: bool) -> None:

@@ -12,13 +12,12 @@ from torch import Tensor
 
 from epsball.attacks.attack import Attack
 from epsball.attacks.attacker import Attacker, pool_size
-from epsball.attacks.exits import TokenRefinement
 from epsball.attacks.heads import Heads
 from epsball.data.dataset import Dataset, whole_numbers
+from epsball.evaluation.fitting import Fitter
 from epsball.evaluation.gallery import Example, Illustrator
-from epsball.evaluation.head_fitting import fit_heads
 from epsball.evaluation.rates import CELL, NO_AIM, cell_rates, paired_differences
-from epsball.evaluation.samples import Samples, check_accuracy
+from epsball.evaluation.samples import Samples
 from epsball.evaluation.settings import Settings, provenance
 from epsball.losses import Goal
 from epsball.messages import require, some_of, unknown, warn
@@ -28,7 +27,6 @@ from epsball.models.surrogate import Surrogate
 from epsball.progress import Advance, bar
 from epsball.threat import Threat
 
-_SELF_FITTED_IMAGES = 256
 _SHOWN_IMAGES, _SHOWN_ATTACKS = 4, 4
 _COLUMNS = ["id", "image", *CELL, "label", "aim", "clean_prediction", "prediction", "distance", "queries", "gradients"]
 
@@ -86,13 +84,14 @@ class Transfer:
         self._clean, self._least_likely = self._classify_clean()
         self._labels = self._clean[first] if self._samples.labels is None else self._samples.labels
         self._positions = self._positions_to_attack()
-        self._heads: dict[Model, Heads] = {}
-        self._lines = [_Line(source, self._with_heads(source, one), self._aims(source)) for source, one in attackers]
+        aims, fit = (
+            {source: self._aims(source) for source in plan.sources},
+            Fitter(self._samples, self._labels, plan.heads),
+        )
+        self._lines = [_Line(source, fit(one, aims[source]), aims[source]) for source, one in attackers]
+        self.heads = list(fit.heads.values())
+        self.attacks = [line.attacker.attack for line in self._lines]
         self.examples: list[Example] = []
-
-    @property
-    def heads(self) -> list[Heads]:
-        return list(self._heads.values())
 
     @property
     def image_shape(self) -> torch.Size:
@@ -149,10 +148,8 @@ class Transfer:
 
     def _positions_to_attack(self) -> Tensor:
         right = {model: predictions == self._labels for model, predictions in self._clean.items()}
-        from_files = self._samples.data.path is not None and self._samples.labels is not None
-        stop = from_files and not self._settings.allow_low_accuracy
         for model, hits in right.items():
-            check_accuracy(model.name, int(hits.sum()), len(hits), self._samples.classifier.classes, stop=stop)
+            self._samples.check_accuracy(model.name, hits, self._settings)
         if not self._plan.only_correct:
             return torch.arange(len(self._samples))
         positions = torch.stack(list(right.values())).all(0).nonzero()[:, 0]
@@ -176,35 +173,13 @@ class Transfer:
         )
         return aims
 
-    def _with_heads(self, source: Model, attacker: Attacker) -> Attacker:
-        attack = attacker.attack
-        exits = attack.objective.exits
-        if not isinstance(exits, TokenRefinement) or not len(self._samples):
-            return attacker
-        if exits.heads is None and source not in self._heads:
-            self._heads[source] = self._heads_for(source, attacker.surrogate)
-        exits = replace(exits, heads=(exits.heads or self._heads[source]).to(attacker.surrogate.classifier.device))
-        return replace(attacker, attack=replace(attack, objective=replace(attack.objective, exits=exits)))
-
-    def _heads_for(self, source: Model, surrogate: Surrogate) -> Heads:
-        if self._plan.heads:
-            fingerprint = source.fingerprint()
-            fitting = [heads for heads in self._plan.heads if heads.about["model_hash"] == fingerprint]
-            require(bool(fitting), f"No given heads were fitted to the weights of {source.name}. Use fit-heads.")
-            return fitting[0]
-        warn(
-            f"No heads were given for tr, so they were fitted to the output of {source.name} on the images under "
-            "attack. For figures to publish, run fit-heads on other images and give --heads."
-        )
-        return fit_heads(surrogate, self._samples, self._settings.seed, to_labels=False, most=_SELF_FITTED_IMAGES)
-
     def _run_line(
         self, line: _Line, positions: Tensor, clean: Tensor, advance: Advance, sink: Sink | None
     ) -> list[pd.DataFrame]:
         classifier = line.attacker.surrogate.classifier
         clean, ids, labels = classifier.place(clean), self._samples.ids(positions), self._labels[positions]
         aims = None if line.aims is None else line.aims[positions]
-        goal = Goal(labels.to(clean.device), None if aims is None else aims.to(clean.device))
+        goal = Goal(labels, aims).to(clean.device)
         started = time.perf_counter()
         outcome = line.attacker(clean, goal, ids, advance)
         images, tally = outcome.images, outcome.tally

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from epsball.report import figures, tables
+from epsball.report import charts, figures, tables
 from epsball.store import read_summary
 
 
@@ -18,7 +18,7 @@ def write_report(folder: Path) -> Path:
         lstrip_blocks=True,
     )
     pages.filters.update(percent=tables.percent, span=tables.span, points=tables.points, heat=figures.heat)
-    pages.globals.update(grid=tables.grid)
+    pages.globals.update(grid=tables.grid, accuracy_curve=charts.accuracy_curve)
     gallery = [
         {**captions, "pictures": figures.example_pictures(folder / "gallery", index)}
         for index, captions in enumerate(summary["examples"])

@@ -1,0 +1,98 @@
+"""The gradient stages of the fast suite, which spend passes only where they can change the answer.
+
+The unit of work is a pair of an image and a rival class. Its gap is how far the rival's logit is below the label's
+at the best point so far. How much of a gap an attack can close differs widely between models, so it is measured on
+the model at hand: a stage works from the smallest gaps upwards, and stops well beyond the most that it has achieved.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from epsball.attacks.attack import Attack
+from epsball.attacks.catalogue import parse_attack
+from epsball.evaluation.siege import Siege
+from epsball.models.surrogate import Surrogate
+from epsball.threat import Threat
+
+_SAFETY = 2.0
+"""A gap is given up when it is this many times what has been seen to close."""
+_CLOSE_CALL = 0.03
+"""The share of its clean gap below which a pair is always tried."""
+_FIRST_WAVE, _CONTROLS = 48, 16
+_MOST_RESTARTS = 4
+
+
+def gradient_stages(siege: Siege, threat: Threat) -> Tensor:
+    """Returns the smallest gap that is left for each image."""
+    siege.begin("APGD-CE, 10 steps", threat)
+    untargeted = torch.full((len(siege.samples),), torch.inf)
+    survivors = siege.survivors()
+    untargeted[survivors] = -siege.attack(parse_attack("apgd(steps=10)"), siege.quick, survivors)
+
+    siege.begin("Rank the targets", threat)
+    gaps = _rank_targets(siege, untargeted)
+    pairs = _Pairs(siege, siege.gaps.clamp_min(1e-12), siege.rivals, gaps)
+    anywhere = _Pairs(siege, pairs.clean_gaps[:, :1], None, untargeted[:, None])
+
+    siege.begin("APGD-T", threat)
+    pairs.sweep(parse_attack("apgd-dlr"), siege.quick)
+    siege.begin("APGD-CE", threat)
+    anywhere.gaps = torch.minimum(anywhere.gaps, pairs.gaps.amin(1, keepdim=True))
+    anywhere.sweep(parse_attack("apgd"), siege.quick)
+
+    for _ in range(_MOST_RESTARTS):
+        stage = siege.begin("Close calls in fp32", threat)
+        pairs.sweep(parse_attack("apgd+margin"), siege.exact, best_only=True)
+        if not stage.found:
+            break
+    return torch.minimum(anywhere.gaps[:, 0], pairs.gaps.amin(1))
+
+
+def _rank_targets(siege: Siege, untargeted: Tensor) -> Tensor:
+    """Gaps after a short attack on each rival in turn. A rival beyond the image's reach keeps an infinite gap."""
+    gaps = torch.full_like(siege.gaps, torch.inf)
+    reach = siege.gaps[:, 0] - untargeted
+    for rank in range(gaps.shape[1]):
+        clean_gaps = siege.gaps[:, rank]
+        rows = (siege.standing & ((clean_gaps <= siege.gaps[:, 0] + _SAFETY * reach.abs()) | (rank < 2))).nonzero()[
+            :, 0
+        ]
+        attack = parse_attack("apgd(steps=10)+margin")
+        gaps[rows, rank] = -siege.attack(attack, siege.quick, rows, siege.rivals[rows, rank])
+        reach[rows] = torch.maximum(reach[rows], (clean_gaps - gaps[:, rank])[rows])
+    return gaps
+
+
+@dataclass
+class _Pairs:
+    """Tensors are [images, rivals]. Without `rivals`, one column stands for an untargeted attack."""
+
+    siege: Siege
+    clean_gaps: Tensor
+    rivals: Tensor | None
+    gaps: Tensor
+
+    def sweep(self, attack: Attack, surrogate: Surrogate, *, best_only: bool = False) -> None:
+        """Attacks pairs in waves, by the share of their image's clean gap that is left, and lowers their gaps."""
+        siege = self.siege
+        shares = self.gaps / self.clean_gaps[:, :1]
+        waiting = shares.isfinite()
+        if best_only:
+            waiting &= torch.arange(shares.shape[1]) == shares.argmin(1, keepdim=True)
+        limit, size = torch.inf, _FIRST_WAVE
+        most_closed = 0.0
+        while len(queue := (waiting & siege.standing[:, None] & (shares <= limit)).nonzero()):
+            queue = queue[shares[queue[:, 0], queue[:, 1]].argsort(stable=True)]
+            wave = queue[:size]
+            if limit == torch.inf:  # pairs that look hopeless may only have been attacked badly, so try some
+                rest = queue[size:]
+                wave = torch.cat([wave, rest[siege.shuffled(rest[:, 0], "controls")[:_CONTROLS]]])
+            rows, ranks = wave.T
+            closest = siege.attack(attack, surrogate, rows, None if self.rivals is None else self.rivals[rows, ranks])
+            left = torch.minimum(self.gaps[rows, ranks], (-closest).clamp_min(0))
+            closed = (self.gaps[rows, ranks] - left) / self.clean_gaps[rows, 0]
+            self.gaps[rows, ranks], waiting[rows, ranks] = left, False
+            most_closed = max(most_closed, float(closed.max()))
+            limit, size = max(_SAFETY * most_closed, _CLOSE_CALL), 4 * size

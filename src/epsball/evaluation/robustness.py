@@ -1,0 +1,122 @@
+"""Robust accuracy over one or more budgets."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from epsball.data.dataset import Dataset
+from epsball.evaluation.gallery import Example, Illustrator
+from epsball.evaluation.samples import Samples
+from epsball.evaluation.settings import Settings, provenance
+from epsball.evaluation.siege import STANDING, Siege, Stage
+from epsball.evaluation.suites import SUITES
+from epsball.messages import require, some_of, unknown, warn
+from epsball.models.model import Model
+from epsball.stats import share, wilson
+from epsball.threat import Threat
+
+_SHOWN_IMAGES, _SHOWN_PER_STAGE = 6, 2
+
+Keep = Callable[[Tensor, Tensor], None]
+"""Receives positions, and the adversarial images found for them."""
+
+
+class Robustness:
+    """Construction checks everything and classifies the clean images. `run` does the long work."""
+
+    def __init__(
+        self, model: Model, data: Dataset, threats: Sequence[Threat], suite: str, settings: Settings, illustrated: bool
+    ) -> None:
+        if suite not in SUITES:
+            raise unknown("suite", suite, SUITES)
+        require(bool(threats), "Give at least one eps.")
+        require(threats[0].norm in ("linf", "l2"), "evaluate works with linf and l2. For l0, attack with jsma.")
+        self._threats, self._suite = sorted(set(threats), key=lambda threat: threat.eps), suite
+        self.samples = Samples.of(data, model, settings.device, settings.batch_size).remembering()
+        self._siege = Siege(self.samples, settings, self._found)
+        self.samples.check_accuracy(model.name, self._siege.standing, settings)
+        self._illustrate = Illustrator(self.samples.classifier) if illustrated else None
+        self._distances = torch.zeros(len(self.samples))
+        self._keep: Keep | None = None
+        self.examples: list[Example] = []
+
+    def run(self, keep: Keep | None = None) -> tuple[pd.DataFrame, dict[str, Any]]:
+        """Budgets are tried in rising order on the survivors, so accuracy cannot rise with eps."""
+        siege, count, self._keep = self._siege, len(self.samples), keep
+        right, curve = siege.standing.clone(), []
+        for threat in self._threats:
+            if threat.eps > 0 and siege.standing.any():
+                SUITES[self._suite](siege, threat)
+            curve.append({"eps": threat.eps, "eps_label": threat.label, **_rates(siege.standing)})
+        self._warn_of_flat_gradients()
+        names = self.samples.classifier.model.class_names
+        classes = [
+            {"class": label, "name": names[label] if names else str(label), "images": int(mine.sum())}
+            | {"clean_accuracy": float(right[mine].double().mean()), **_rates(siege.standing[mine])}
+            for label in siege.labels.unique().tolist()
+            for mine in [siege.labels == label]
+        ]
+        strict = self._suite == "autoattack" and siege.settings.precision == "auto"
+        return self._rows(), {
+            "images": count,
+            "labelled": self.samples.labels is not None,
+            "suite": self._suite,
+            "clean_accuracy": share(int(right.sum()), count),
+            "clean_interval": wilson(int(right.sum()), count),
+            **_rates(siege.standing),
+            "curve": curve,
+            "classes": classes,
+            "stages": [asdict(stage) for stage in siege.stages if stage.queries],
+            **provenance(self._threats[-1], siege.settings, siege.exact if strict else siege.quick),
+        }
+
+    def _found(self, positions: Tensor, clean: Tensor, adversarial: Tensor, stage: Stage) -> None:
+        self._distances[positions] = self._threats[0].distance(adversarial, clean).float().cpu()
+        if self._keep is not None:
+            self._keep(positions, adversarial)
+        shown = sum(example.captions["attack"] == stage.name for example in self.examples)
+        room = min(_SHOWN_IMAGES - len(self.examples), _SHOWN_PER_STAGE - shown, len(positions))
+        for row in range(room) if self._illustrate else ():
+            label, classifier = int(self._siege.labels[positions[row]]), self.samples.classifier
+            answers = (label, int(classifier.predict(adversarial[row : row + 1])))
+            captions = {
+                "image": self.samples.names(positions)[row],
+                "attack": stage.name,
+                "source": classifier.model.name,
+            }
+            self.examples.append(self._illustrate(clean[row], adversarial[row], label, answers, **captions))
+
+    def _warn_of_flat_gradients(self) -> None:
+        siege = self._siege
+        flat = (siege.standing & ~siege.had_slope).nonzero()[:, 0]
+        if len(flat) and any(stage.gradients for stage in siege.stages):
+            warn(
+                f"The gradient stayed zero for {len(flat)} images counted as robust, such as "
+                f"{some_of(self.samples.names(flat), 2)}. Only attacks without gradients could test them."
+            )
+
+    def _rows(self) -> pd.DataFrame:
+        siege, everything = self._siege, torch.arange(len(self.samples))
+        stages = [None if index == STANDING else siege.stages[index] for index in siege.broken_by.tolist()]
+        return pd.DataFrame(
+            {
+                "id": self.samples.ids(everything),
+                "image": self.samples.names(everything),
+                "label": siege.labels,
+                "clean_prediction": siege.clean_predictions,
+                "robust": siege.standing,
+                "broken_by": [stage and stage.name for stage in stages],
+                "broken_at": [stage and stage.eps for stage in stages],
+                "distance": self._distances,
+                "queries": siege.queries,
+            }
+        )
+
+
+def _rates(robust: Tensor) -> dict[str, Any]:
+    hits = int(robust.sum())
+    return {"robust": hits, "robust_accuracy": share(hits, len(robust)), "interval": wilson(hits, len(robust))}
