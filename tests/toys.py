@@ -86,3 +86,15 @@ def problem(model, count=8, shape=(3, 16, 16)):
 def save(image, path, kind="png"):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray((image * 255).round().byte().permute(1, 2, 0).numpy()).save(path, kind)
+
+
+def untrained():
+    layers = [nn.Conv2d(3, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 16, 3, 2, 1), nn.ReLU()]
+    return nn.Sequential(Centre(), *layers, nn.Dropout(0.1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 3))
+
+
+def stripes(count, seed=1, contrast=0.4):
+    """Three classes that can be learnt, and that a mirror does not change: rows, columns, and neither."""
+    labels, wave = torch.arange(count) % 3, torch.arange(16) % 2 - 0.5
+    patterns = torch.stack([wave[:, None].expand(16, 16), wave.expand(16, 16), torch.zeros(16, 16)])
+    return 0.4 + pictures(count, seed=seed) / 5 + contrast * patterns[labels, None], labels

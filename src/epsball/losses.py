@@ -1,7 +1,7 @@
 """What an attack wants, and the per-image losses that it maximises to get there."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
@@ -21,9 +21,11 @@ class Goal:
     labels: Tensor
     targets: Tensor | None = None
     any_class: bool = False
+    clean_logits: Tensor | None = None
+    """For a loss that measures change, as in TRADES."""
 
     def to(self, device: torch.device) -> "Goal":
-        return Goal(self.labels.to(device), None if self.targets is None else self.targets.to(device), self.any_class)
+        return replace(self, **{name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)})
 
     def margin(self, logits: Tensor) -> Tensor:
         """In units of logits: positive where the goal is reached, and elsewhere minus the gap that is left."""

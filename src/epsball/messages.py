@@ -28,6 +28,7 @@ class Messages:
 
 
 _current: ContextVar[Messages] = ContextVar("messages")
+_silent = ContextVar("silent", default=False)
 
 
 @contextmanager
@@ -40,16 +41,26 @@ def collecting() -> Iterator[Messages]:
         _current.reset(token)
 
 
+@contextmanager
+def silenced(condition: bool = True) -> Iterator[None]:
+    """For trial runs whose findings are no news to the user."""
+    token = _silent.set(condition or _silent.get())
+    try:
+        yield
+    finally:
+        _silent.reset(token)
+
+
 def warn(text: str) -> None:
     said = _current.get(Messages()).warnings
-    if text not in said:
+    if text not in said and not _silent.get():
         said.append(text)
         warnings.warn(text, EpsballWarning, stacklevel=2)
 
 
 def note(text: str) -> None:
     said = _current.get(Messages()).notes
-    if text not in said:
+    if text not in said and not _silent.get():
         said.append(text)
         logger.info(text)
 

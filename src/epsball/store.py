@@ -5,7 +5,6 @@ import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from os import PathLike
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -16,6 +15,7 @@ from epsball.data.dataset import Dataset
 from epsball.data.decoding import to_picture
 from epsball.data.folders import RESULT_MARKER
 from epsball.evaluation.gallery import Example
+from epsball.files import write_atomically
 from epsball.messages import EpsballError, note, require, some_of
 
 FORMAT_VERSION = 1
@@ -24,23 +24,32 @@ _ENTRIES = ("summary.json", "results.parquet", "report.html", "gallery", "images
 
 
 @contextmanager
-def writing(out: str | PathLike[str], job: dict[str, Any], data: Dataset, overwrite: bool) -> Iterator[Path]:
-    """Yields a scratch folder whose contents replace those of `out` only if the job succeeds.
+def writing(
+    folder: Path, job: dict[str, Any], data: Dataset, overwrite: bool, lasting: Sequence[str]
+) -> Iterator[Path]:
+    """Yields a scratch folder whose contents replace those of `folder` only if the job succeeds.
 
     A result of the same job is replaced, one of another job needs `overwrite`, and other files are never touched.
+    The `lasting` files are written in place by the job, and are kept for it if it is the same one.
     """
-    folder = Path(out).expanduser()
     job = json.loads(json.dumps({"format_version": FORMAT_VERSION, **job}))
-    _check_safe(folder, job, data, overwrite)
+    same_job = _check_safe(folder, job, data, overwrite, (*_ENTRIES, *lasting))
     scratch, is_new = folder / ".unfinished", not folder.exists()
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir(parents=True)
-    try:
-        yield scratch
-        (folder / RESULT_MARKER).write_text(json.dumps(job, indent=1))
-        for name in _ENTRIES:
+
+    def take_over(names: Sequence[str]) -> None:
+        for name in names:
             if (folder / name).exists():
                 (folder / name).rename(scratch / f"replaced-{name}")
+        write_atomically(folder / RESULT_MARKER, json.dumps(job, indent=1).encode())
+
+    try:
+        if lasting and not same_job:
+            take_over((*_ENTRIES, *lasting))
+        yield scratch
+        take_over(_ENTRIES)
+        for name in _ENTRIES:
             if (scratch / name).exists():
                 (scratch / name).rename(folder / name)
     finally:
@@ -49,22 +58,25 @@ def writing(out: str | PathLike[str], job: dict[str, Any], data: Dataset, overwr
             folder.rmdir()
 
 
-def _check_safe(folder: Path, job: dict[str, Any], data: Dataset, overwrite: bool) -> None:
+def _check_safe(folder: Path, job: dict[str, Any], data: Dataset, overwrite: bool, entries: Sequence[str]) -> bool:
+    """Raises if writing would lose anything unasked. Returns whether the folder holds files of the same job."""
     require(not folder.is_file(), f"{folder} is a file. Give a folder as --out.")
     if data.path is not None:
         source, place = data.path.resolve(), folder.resolve()
-        inside = source == place or any(source.is_relative_to(place / name) for name in _ENTRIES)
+        inside = source == place or any(source.is_relative_to(place / name) for name in entries)
         require(not inside, f"Results in {folder} would mix with or replace the input. Choose another --out.")
-    present = [name for name in _ENTRIES if (folder / name).exists()]
+    present = [name for name in entries if (folder / name).exists()]
     if not present:
-        return
+        return False
     marker = folder / RESULT_MARKER
     require(marker.is_file(), f"{folder} holds {some_of(present)}, which epsball did not write. Choose another --out.")
+    same_job = bool(json.loads(marker.read_bytes()) == job)
     require(
-        overwrite or json.loads(marker.read_bytes()) == job,
-        f"{folder} holds the result of a different job. Choose another --out, or give --overwrite.",
+        same_job or overwrite, f"{folder} holds a different job's result. Choose another --out, or give --overwrite."
     )
-    note(f"This run replaces the result in {folder}.")
+    if (folder / "summary.json").exists():
+        note(f"This run replaces the result in {folder}.")
+    return same_job
 
 
 def png_names(data: Dataset) -> dict[int, str]:

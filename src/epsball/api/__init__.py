@@ -2,8 +2,10 @@
 
 from epsball.api.attacking import AttackResult, attack, transfer
 from epsball.api.evaluating import Evaluation, evaluate
+from epsball.api.generating import generate
 from epsball.api.inspecting import fit_heads, gradcam
 from epsball.api.jobs import Result
+from epsball.api.training import Training, train
 from epsball.attacks.apgd import Apgd
 from epsball.attacks.ascent import Ascent
 from epsball.attacks.attack import Attack
@@ -59,6 +61,7 @@ __all__ = [
     "SelfEnsemble",
     "Square",
     "TokenRefinement",
+    "Training",
     "TranslationInvariance",
     "Universal",
     "View",
@@ -66,8 +69,10 @@ __all__ = [
     "dataset",
     "evaluate",
     "fit_heads",
+    "generate",
     "gradcam",
     "load",
     "parse_attack",
+    "train",
     "transfer",
 ]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from epsball import store
 from epsball.api.jobs import Folder, Job, Result, running, several
-from epsball.attacks.attack import Attack
+from epsball.attacks.attack import Attack, describe
 from epsball.attacks.catalogue import parse_attack
 from epsball.attacks.heads import Heads
 from epsball.data.dataset import Dataset
@@ -151,7 +151,7 @@ def transfer(
 def _prepare(job: Job, plan: Plan, data: Dataset, settings: Settings, out: Folder, overwrite: bool) -> Transfer:
     options = {
         "threat": repr(plan.threat),
-        "attacks": [one.describe() for one in plan.attacks],
+        "attacks": [describe(one) for one in plan.attacks],
         "aim": plan.aim.tolist() if hasattr(plan.aim, "tolist") else plan.aim,
         "heads": [repr(heads) for heads in plan.heads],
         "only_correct": plan.only_correct,

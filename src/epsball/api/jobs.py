@@ -15,9 +15,10 @@ from epsball.data.dataset import Dataset
 from epsball.data.sources import Tensors
 from epsball.evaluation.gallery import Example
 from epsball.evaluation.settings import Settings
-from epsball.messages import Messages, collecting
+from epsball.messages import Messages, collecting, require
 from epsball.models.model import Model
 from epsball.models.runtime import isolated, pick_device
+from epsball.models.trained import CARD
 
 Folder = str | PathLike[str] | None
 
@@ -44,16 +45,32 @@ class Job:
         self.folder: Path | None = None
         self._identity: dict[str, Any] = {}
 
-    def write_to(self, out: Folder, overwrite: bool, data: Dataset, models: Sequence[Model], **options: Any) -> None:
-        """Claims the output folder, if there is one. The options tell this job from another."""
+    def write_to(
+        self,
+        out: Folder,
+        overwrite: bool,
+        data: Dataset,
+        used: Sequence[Model],
+        lasting: Sequence[str] = (),
+        **options: Any,
+    ) -> Path | None:
+        """Claims the output folder, if there is one, and returns it. The options tell this job from another.
+
+        `lasting` names the files that the job writes there as it goes, to carry on from after an interruption.
+        """
         if out is None:
-            return
-        self._identity = {
-            "data": str(data.path) if data.path else "tensors",
-            "models": {model.name: model.fingerprint() for model in models},
-        }
-        job = {"kind": self._kind, **self._identity, "data": _fingerprint(data), **options}
-        self.folder = self._stack.enter_context(store.writing(out, job, data, overwrite))
+            return None
+        self.record(data, used)
+        job = {"kind": self._kind, **self._identity, "data": data_fingerprint(data), **options}
+        folder = Path(out).expanduser()
+        for model in used:
+            own = model.folder is not None and model.folder.resolve() == folder.resolve()
+            require(not own or not (folder / CARD).exists(), f"{folder} holds the model itself. Choose another --out.")
+        self.folder = self._stack.enter_context(store.writing(folder, job, data, overwrite, lasting))
+        return folder
+
+    def record(self, data: Dataset, used: Sequence[Model]) -> None:
+        self._identity = {"data": str(data.path or "tensors"), "models": {one.name: one.fingerprint() for one in used}}
 
     def finish(self, summary: dict[str, Any], rows: pd.DataFrame, examples: Sequence[Example]) -> Result:
         summary = {"format_version": store.FORMAT_VERSION, "kind": self._kind, **summary, **self._identity}
@@ -77,7 +94,7 @@ def several(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _fingerprint(data: Dataset) -> str:
+def data_fingerprint(data: Dataset) -> str:
     place = data.path.resolve() if data.path else None
     digest = hashlib.sha256(repr((place, data.names, data.rows, data.labels, data.label_base)).encode())
     if isinstance(data.source, Tensors):

@@ -65,16 +65,13 @@ class Attack:
             changes["step_size"] = step_size
         return replace(self, search=replace(self.search, **changes))
 
-    def describe(self) -> dict[str, Any]:
-        """Every setting, in a form fit for JSON."""
-        return {name: _describe(value) for name, value in vars(self).items()}
 
-
-def _describe(value: Any) -> Any:
+def describe(value: Any) -> Any:
+    """Every setting of an attack or another dataclass, in a form fit for JSON."""
     if dataclasses.is_dataclass(value):
-        return {"type": type(value).__name__, **{name: _describe(item) for name, item in vars(value).items()}}
+        return {"type": type(value).__name__, **{name: describe(item) for name, item in vars(value).items()}}
     if isinstance(value, Tensor):
         return hashlib.sha256(value.cpu().numpy().tobytes()).hexdigest()[:16]
     if isinstance(value, tuple):
-        return [_describe(item) for item in value]
+        return [describe(item) for item in value]
     return value if isinstance(value, bool | int | float | str | None) else getattr(value, "__name__", repr(value))

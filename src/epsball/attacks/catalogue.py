@@ -1,9 +1,7 @@
 """Attack strings: a base and `+` modifiers, each with options in brackets, as in "mim(steps=50)+ma(keep=0.9)"."""
 
-import dataclasses
 import re
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar, get_args
 
 from epsball.attacks.apgd import Apgd
 from epsball.attacks.ascent import Ascent
@@ -12,6 +10,7 @@ from epsball.attacks.carlini import CarliniWagner
 from epsball.attacks.demon import MaxwellsDemon
 from epsball.attacks.exits import SelfEnsemble, TokenRefinement
 from epsball.attacks.fab import Fab
+from epsball.attacks.grammar import configured, terms
 from epsball.attacks.jsma import Jsma
 from epsball.attacks.nes import Nes
 from epsball.attacks.rules import Momentum, TranslationInvariance
@@ -19,10 +18,7 @@ from epsball.attacks.square import Square
 from epsball.attacks.universal import Universal
 from epsball.attacks.views import DiverseInputs
 from epsball.losses import Dlr, Margin
-from epsball.messages import EpsballError, require, unknown
-from epsball.threat import parse_amount
-
-T = TypeVar("T")
+from epsball.messages import require, unknown
 
 
 @dataclass(frozen=True)
@@ -76,49 +72,18 @@ def parse_attack(attack: str | Attack) -> Attack:
         return attack
     require(isinstance(attack, str), f"An attack is a string such as 'mim+ma', or an Attack, not {attack!r}.")
     name = re.sub(r"\s", "", attack).lower()
-    (first, options), *rest = (_term(text, attack) for text in name.split("+"))
+    (first, options), *rest = terms(name, "mim+se+ma(keep=0.9)")
     if first not in BASES:
         require(first not in MODIFIERS, f"{first} is a modifier. Start with a base attack, as in 'mim+{first}'.")
         raise unknown("attack", first, BASES)
     base = BASES[first]
     cascade = {key: options.pop(key) for key in ("restarts", "rivals") if key in options}
-    built = _configured(base.attack, first, cascade)
-    built = replace(built, search=_configured(built.search, first, options), name=first)
+    built = configured(base.attack, first, cascade)
+    built = replace(built, search=configured(built.search, first, options), name=first)
     modifiers = [*((implied, {}) for implied in base.modifiers), *rest]
     for index, (modifier, options) in enumerate(modifiers):
         if modifier not in MODIFIERS:
             raise unknown("attack modifier", modifier, MODIFIERS)
         require(modifier not in dict(modifiers[:index]), f"{attack!r} has {modifier} twice, counting its base's parts.")
-        built = built.including(_configured(MODIFIERS[modifier], modifier, options), modifier)
+        built = built.including(configured(MODIFIERS[modifier], modifier, options), modifier)
     return replace(built, name=name)
-
-
-def options_of(part: Any) -> dict[str, type]:
-    """The settings of a search or part that a string can give, with their types."""
-    kinds = {item.name: (get_args(item.type) or (item.type,))[0] for item in dataclasses.fields(part)}
-    return {name: kind for name, kind in kinds.items() if kind in (int, float, bool, str)}
-
-
-def _term(text: str, whole: str) -> tuple[str, dict[str, str]]:
-    match = re.fullmatch(r"([\w-]+)(?:\(((?:\w+=[^,=()]+,?)*)\))?", text)
-    if match is None:
-        raise EpsballError(f"Cannot read the attack {whole!r}. Write it like 'mim+se+ma' or 'mim+ma(keep=0.9)'.")
-    return match[1], dict(re.findall(r"(\w+)=([^,]+)", match[2] or ""))
-
-
-def _configured(part: T, name: str, options: dict[str, str]) -> T:
-    kinds = options_of(part)
-    values: dict[str, Any] = {}
-    for key, text in options.items():
-        if key not in kinds:
-            raise unknown(f"option of {name}", key, kinds)
-        if kinds[key] is bool:
-            require(text in ("true", "false"), f"{name}'s {key} is true or false, not {text!r}.")
-            values[key] = text == "true"
-        elif kinds[key] is str:
-            values[key] = text
-        else:
-            number = parse_amount(text, f"{name}'s {key}")
-            require(kinds[key] is float or number.is_integer(), f"{name}'s {key} is a whole number, not {text}.")
-            values[key] = kinds[key](number)
-    return replace(part, **values)  # type: ignore[type-var]

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from epsball.cli import attacking, demo, evaluating, listing, terminal
+from epsball.cli import attacking, demo, evaluating, listing, terminal, training
 from epsball.messages import EpsballError, first_line
 
 app = typer.Typer(
@@ -18,6 +18,8 @@ app.command()(demo.demo)
 app.command()(evaluating.evaluate)
 app.command()(attacking.attack)
 app.command()(attacking.transfer)
+app.command()(training.train)
+app.command()(training.generate)
 app.command()(attacking.fit_heads)
 app.command("list")(listing.list_)
 

@@ -1,6 +1,6 @@
 """The list command."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 from typer import Argument
@@ -9,7 +9,7 @@ from epsball.cli.terminal import print_table
 from epsball.messages import unknown
 
 
-def list_(what: Annotated[str, Argument(help="attacks")] = "attacks") -> None:
+def list_(what: Annotated[str, Argument(help="attacks or recipes")] = "attacks") -> None:
     """Show what can be asked for by name."""
     if what not in _LISTS:
         raise unknown("list", what, _LISTS)
@@ -17,23 +17,38 @@ def list_(what: Annotated[str, Argument(help="attacks")] = "attacks") -> None:
 
 
 def _attacks() -> None:
-    from epsball.attacks.catalogue import BASES, MODIFIERS, options_of
-
-    def defaults(part: Any) -> str:
-        return ", ".join(f"{name}={getattr(part, name)}".lower().replace("none", "auto") for name in options_of(part))
+    from epsball.attacks.catalogue import BASES, MODIFIERS
 
     print("An attack is a base and any modifiers, with options in brackets: mim(steps=50)+se+ma(keep=0.9)")
-    print_table(
-        ["Base", "What it is", "Options"],
-        [(name, base.summary, defaults(base.attack.search)) for name, base in BASES.items()],
-    )
-    print_table(
-        ["Modifier", "What it does", "Options"],
-        [
-            (f"+{name}", str(part.__doc__).splitlines()[0].rstrip("."), defaults(part))
-            for name, part in MODIFIERS.items()
-        ],
-    )
+    print("Every base also takes restarts=N, and rivals=N to aim in turn at the N likeliest other classes.")
+    rows = [(name, base.summary, _defaults(base.attack.search)) for name, base in BASES.items()]
+    print_table(["Base", "What it is", "Options"], rows)
+    _print_modifiers(MODIFIERS)
 
 
-_LISTS: dict[str, Callable[[], None]] = {"attacks": _attacks}
+def _recipes() -> None:
+    from epsball.training.recipes import DEFAULT, METHODS, MODIFIERS, SEQUENCES
+
+    print(f"A recipe is one or more phases, such as clean(epochs=2),trades(steps=3)+awp. The default is {DEFAULT}.")
+    print("Every phase also takes epochs, eps, and clean, the chance that a batch is not attacked.")
+    rows = [(name, summary, _defaults(phase.search, phase.loss)) for name, (summary, phase) in METHODS.items()]
+    rows += [(name, f"Paper: {phases}", "") for name, phases in SEQUENCES.items()]
+    print_table(["Recipe", "What it is", "Options"], rows)
+    _print_modifiers(MODIFIERS)
+
+
+def _print_modifiers(modifiers: Mapping[str, object]) -> None:
+    summaries = {name: str(part.__doc__).splitlines()[0].rstrip(".") for name, part in modifiers.items()}
+    rows = [(f"+{name}", summaries[name], _defaults(part)) for name, part in modifiers.items()]
+    print_table(["Modifier", "What it does", "Options"], rows)
+
+
+def _defaults(*parts: Any) -> str:
+    from epsball.attacks.grammar import options_of
+
+    values = {name: getattr(part, name) for part in parts if part is not None for name in options_of(part)}
+    shown = {name: f"{value:.3g}" if isinstance(value, float) else str(value).lower() for name, value in values.items()}
+    return ", ".join(f"{name}={'auto' if text == 'none' else text}" for name, text in shown.items())
+
+
+_LISTS: dict[str, Callable[[], None]] = {"attacks": _attacks, "recipes": _recipes}

@@ -10,7 +10,7 @@ from epsball.messages import EpsballError
 if TYPE_CHECKING:
     from epsball.models.model import Model
 
-MODEL = "A timm name, a Hub repository, torchvision:NAME or file.py:function. NAME=FILE loads weights into it."
+MODEL = "A timm name, a Hub repository, torchvision:NAME, file.py:function, or a folder from train."
 
 Data = Annotated[str, Argument(help="An image, a folder of images or class folders, a label table, or Parquet.")]
 Labels = Annotated[Path | None, Option(help="A table with an image column and a label column.")]

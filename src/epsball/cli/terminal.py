@@ -89,4 +89,28 @@ def _print_evaluation(summary: dict[str, Any]) -> None:
         )
 
 
-_PRINTERS = {"evaluate": _print_evaluation, "attack": _print_attack, "transfer": _print_transfer}
+def _print_training(summary: dict[str, Any]) -> None:
+    from epsball.report.tables import percent, points, span, training_rows
+
+    def show(side: dict[str, Any], rate: str, interval: str) -> str:
+        return f"{percent(side[rate])} ({span(side[interval])})"
+
+    print(f"Kept epoch {summary['kept_epoch']}. {summary['images']} images, {summary['norm']} {summary['eps_label']}")
+    rows = [
+        (title, show(summary["before"], *keys), show(summary, *keys), points(change["difference"]))
+        for title, change, *keys in training_rows(summary)
+    ]
+    print_table(["Accuracy (95% interval)", "Before", "After", "Difference"], rows)
+
+
+def _print_generation(summary: dict[str, Any]) -> None:
+    print(f"Kept {summary['images']} of {summary['drawn']} images. By class: {summary['class_counts']}")
+
+
+_PRINTERS = {
+    "train": _print_training,
+    "generate": _print_generation,
+    "evaluate": _print_evaluation,
+    "attack": _print_attack,
+    "transfer": _print_transfer,
+}

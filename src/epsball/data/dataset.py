@@ -1,6 +1,6 @@
 """A data set as found on disk, before any model has said what its labels mean."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,8 @@ class Dataset:
     class_names: Sequence[str] | None = None
     """The data's own names for classes 0, 1, ..."""
     path: Path | None = None
+    test: Callable[[], "Dataset"] | None = None
+    """Opens the test split that lies beside a training split."""
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -1,5 +1,6 @@
 """`dataset`: every way of naming data."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -59,9 +60,17 @@ def _from_path(path: Path, table: Path | None, split: str | None, preferred: str
     if path.is_file():
         return from_parquet([path]) if path.suffix.lower() == ".parquet" else from_files(path.parent, [path.name])
     if files := parquet_files(path):
-        return from_parquet(choose_split(by_split(files, split), split, preferred))
+        return _from_split(by_split(files, split), split, preferred, from_parquet)
     table = find_table(path)
     folders = {entry.name: [entry] for entry in path.iterdir() if entry.is_dir() and not is_clutter(entry.name)}
     if split is not None or (table is None and folders and set(folders) <= set(SPLITS)):
-        return _from_path(choose_split(folders, split, preferred)[0], None, None, preferred)
+        return _from_split(folders, split, preferred, lambda found: _from_path(found[0], None, None, preferred))
     return from_folder(path) if table is None else from_table(table, path)
+
+
+def _from_split(
+    splits: dict[str, list[Path]], wanted: str | None, preferred: str, open_: Callable[[list[Path]], Dataset]
+) -> Dataset:
+    chosen = choose_split(splits, wanted, preferred)
+    others = [splits[name] for name in SPLITS if name in splits and name != "train" and splits[name] is not chosen]
+    return replace(open_(chosen), test=(lambda: open_(others[0])) if others else None)

@@ -21,7 +21,7 @@ _SAFETY = 2.0
 _CLOSE_CALL = 0.03
 """The share of its clean gap below which a pair is always tried."""
 _FIRST_WAVE, _CONTROLS = 48, 16
-_MOST_RESTARTS = 4
+_MOST_RESTARTS, _FRUITLESS_RESTARTS = 10, 2
 
 
 def gradient_stages(siege: Siege, threat: Threat) -> Tensor:
@@ -42,11 +42,17 @@ def gradient_stages(siege: Siege, threat: Threat) -> Tensor:
     anywhere.gaps = torch.minimum(anywhere.gaps, pairs.gaps.amin(1, keepdim=True))
     anywhere.sweep(parse_attack("apgd"), siege.quick)
 
+    # On a rugged loss each restart breaks a few more. On a smooth one, few pairs are close enough to be retried.
+    stage, retry, fruitless = siege.begin("Restarts on close calls", threat), parse_attack("apgd+margin"), 0
+    pairs.most_closed = max(pairs.most_closed or 0, anywhere.most_closed or 0)
     for _ in range(_MOST_RESTARTS):
-        stage = siege.begin("Close calls in fp32", threat)
-        pairs.sweep(parse_attack("apgd+margin"), siege.exact, best_only=True)
-        if not stage.found:
+        found = stage.found
+        pairs.sweep(retry, siege.quick, best_only=True)
+        fruitless = 0 if stage.found > found else fruitless + 1
+        if fruitless == _FRUITLESS_RESTARTS:
             break
+    siege.begin("Close calls in fp32", threat)
+    pairs.sweep(retry, siege.exact, best_only=True)
     return torch.minimum(anywhere.gaps[:, 0], pairs.gaps.amin(1))
 
 
@@ -73,6 +79,12 @@ class _Pairs:
     clean_gaps: Tensor
     rivals: Tensor | None
     gaps: Tensor
+    most_closed: float | None = None
+    """The largest share of a clean gap that a sweep has been seen to close."""
+
+    @property
+    def limit(self) -> float:
+        return torch.inf if self.most_closed is None else max(_SAFETY * self.most_closed, _CLOSE_CALL)
 
     def sweep(self, attack: Attack, surrogate: Surrogate, *, best_only: bool = False) -> None:
         """Attacks pairs in waves, by the share of their image's clean gap that is left, and lowers their gaps."""
@@ -81,12 +93,11 @@ class _Pairs:
         waiting = shares.isfinite()
         if best_only:
             waiting &= torch.arange(shares.shape[1]) == shares.argmin(1, keepdim=True)
-        limit, size = torch.inf, _FIRST_WAVE
-        most_closed = 0.0
-        while len(queue := (waiting & siege.standing[:, None] & (shares <= limit)).nonzero()):
+        size = _FIRST_WAVE
+        while len(queue := (waiting & siege.standing[:, None] & (shares <= self.limit)).nonzero()):
             queue = queue[shares[queue[:, 0], queue[:, 1]].argsort(stable=True)]
             wave = queue[:size]
-            if limit == torch.inf:  # pairs that look hopeless may only have been attacked badly, so try some
+            if self.most_closed is None:  # pairs that look hopeless may only have been attacked badly, so try some
                 rest = queue[size:]
                 wave = torch.cat([wave, rest[siege.shuffled(rest[:, 0], "controls")[:_CONTROLS]]])
             rows, ranks = wave.T
@@ -94,5 +105,4 @@ class _Pairs:
             left = torch.minimum(self.gaps[rows, ranks], (-closest).clamp_min(0))
             closed = (self.gaps[rows, ranks] - left) / self.clean_gaps[rows, 0]
             self.gaps[rows, ranks], waiting[rows, ranks] = left, False
-            most_closed = max(most_closed, float(closed.max()))
-            limit, size = max(_SAFETY * most_closed, _CLOSE_CALL), 4 * size
+            self.most_closed, size = max(self.most_closed or 0, float(closed.max())), 4 * size

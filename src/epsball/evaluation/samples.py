@@ -62,10 +62,14 @@ class Samples:
     def names(self, positions: Tensor) -> list[str]:
         return [self.data.names[row] for row in self.ids(positions).tolist()]
 
-    def images(self, positions: Tensor) -> Tensor:
-        pixels = self.data.source.read(self.ids(positions).tolist(), self.framing)
+    def pixels(self, rows: Sequence[int]) -> Tensor:
+        pixels = self.data.source.read(rows, self.framing)
         if pixels.shape[1:] != self.classifier.example.shape[1:]:
-            raise EpsballError(f"{self.names(positions)[0]!r} differs in size from the first images. Give --size.")
+            raise EpsballError(f"{self.data.names[rows[0]]!r} differs in size from the first images. Give --size.")
+        return pixels
+
+    def images(self, positions: Tensor) -> Tensor:
+        pixels = self.pixels(self.ids(positions).tolist())
         images = self.classifier.place(pixels)
         return to_levels(images) if self.in_levels and pixels.is_floating_point() else images
 

@@ -61,6 +61,7 @@ class Siege:
         self.had_slope = torch.zeros(count, dtype=torch.bool)
         self.queries = torch.zeros(count, dtype=torch.long)
         self.stages: list[Stage] = []
+        self._calls = 0
 
     @cached_property
     def quick(self) -> Surrogate:
@@ -96,8 +97,8 @@ class Siege:
         A position may appear several times, with different `targets`. `patience` is called with each pool's positions.
         """
         stage, started = self.stages[-1], time.perf_counter()
-        seed = self.settings.seed * 1000 + len(self.stages)  # each stage gets its own random starts
-        attacker = Attacker(surrogate, attack, self._threat, seed, white_box=True)
+        self._calls += 1  # so that each call gets its own random starts
+        attacker = Attacker(surrogate, attack, self._threat, self.settings.seed * 10**6 + self._calls, white_box=True)
         closest = torch.full((len(positions),), -torch.inf)
         if attack.search.needs_gradients:
             attacker.check()

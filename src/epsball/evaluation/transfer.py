@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from epsball.attacks.attack import Attack
+from epsball.attacks.attack import Attack, describe
 from epsball.attacks.attacker import Attacker, pool_size
 from epsball.attacks.heads import Heads
 from epsball.data.dataset import Dataset, whole_numbers
@@ -233,6 +233,6 @@ class Transfer:
             "labelled": self._samples.labels is not None,
             "cells": cells,
             "differences": paired_differences(rows),
-            "attacks": [{"source": line.source.name} | line.attacker.attack.describe() for line in self._lines],
+            "attacks": [{"source": line.source.name} | describe(line.attacker.attack) for line in self._lines],
             **provenance(self._plan.threat, self._settings, self._lines[0].attacker.surrogate),
         }

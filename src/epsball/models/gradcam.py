@@ -20,7 +20,7 @@ class GradCam:
 
     def __init__(self, classifier: Classifier, layer: str | nn.Module | None = None) -> None:
         self._classifier = classifier
-        height, width = classifier.model.framing.size or classifier.example.shape[-2:]
+        height, width = classifier.model.size or classifier.example.shape[-2:]
         self._aspect = height / width
         layers = {name.removeprefix("network."): module for name, module in classifier.model.named_modules()}
         if isinstance(layer, str) and layer not in layers:

@@ -151,5 +151,5 @@ def attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, sc
     """Attention as two matrix products. On short sequences the fused CPU kernel's backward pass is far slower."""
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.transpose(-2, -1)
     if bias is not None:
-        scores = scores + bias.detach().to(scores.dtype)
+        scores = scores + bias.to(scores.dtype)
     return scores.softmax(-1) @ value

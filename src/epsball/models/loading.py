@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from epsball.framing import Framing, Size, parse_size
-from epsball.messages import EpsballError, first_line, require, unknown, warn
-from epsball.models import zoos
+from epsball.messages import EpsballError, first_line, note, require, unknown, warn
+from epsball.models import architectures, trained, zoos
 from epsball.models.checkpoints import State, load_weights, read_weights
 from epsball.models.model import Model, Statistic
 
@@ -34,36 +34,64 @@ def load(
 ) -> Model:
     """A differentiable module from images in [0, 1] to logits.
 
-    `model` is a timm name, a Hub repository, "torchvision:NAME", "file.py:function", a module, or a function that
-    returns scores. A named model brings its own size, normalisation and class names; the options replace them.
+    `model` is a timm name, a Hub repository, "torchvision:NAME", "file.py:function", a folder that `train` wrote, a
+    module, or a function that returns scores. A named model brings its own size, normalisation and class names; the
+    options replace them.
     A module is shared, not copied. `weights` is a checkpoint to load into it, also written as "NAME=FILE".
     """
     if isinstance(model, str) and weights is None and (pair := re.fullmatch(r"(.+\.py:\w+|[^=]+)=([^:]+|.:.+)", model)):
         model, weights, name = pair[1], pair[2], name or f"{pair[1].rpartition(':')[2]}={pair[2]}"
     path = None if weights is None else Path(weights).expanduser()
-    state = None if path is None else read_weights(path)
-    if isinstance(model, str | PathLike):
-        with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-            base = _by_name(str(model).strip(), state).eval()
-    else:
-        base = _wrapped(model, getattr(model, "__name__", type(model).__name__), normalised=mean is not None)
-    if state is not None and path is not None:
-        if not isinstance(base.network, nn.Module):
-            raise EpsballError("Weights can be loaded into a module, not into a function.")
-        load_weights(base.network, state, path)
-    framing = dataclasses.replace(
-        base.framing,
-        size=base.framing.size if size is None else parse_size(size),
-        channels=channels or base.framing.channels,
-    )
-    return Model(
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+        folder = Path(model).expanduser() if isinstance(model, str | PathLike) else None
+        if folder is not None and (folder / trained.CARD).is_file():
+            base = _from_training(folder, path or folder / trained.BEST)
+        else:
+            base = _with_weights(model, path, normalised=mean is not None)
+    resized = None if size is None else parse_size(size)
+    loaded = Model(
         base.network,
         name or base.name,
-        framing,
+        dataclasses.replace(
+            base.framing, size=resized or base.framing.size, channels=channels or base.framing.channels
+        ),
         base.mean if mean is None else mean,
         base.std if std is None else std,
         base.class_names if class_names is None else class_names,
+        resized or base.size,
+        base.origin,
     )
+    loaded.new_heads, loaded.folder = base.new_heads, base.folder
+    return loaded
+
+
+def _with_weights(model: ModelLike, path: Path | None, normalised: bool) -> Model:
+    """`path` is a checkpoint or a folder that `train` wrote."""
+    from_training = path is not None and (path / trained.CARD).is_file()
+    state = None if path is None else read_weights(path / trained.BEST if from_training else path)
+    if isinstance(model, str | PathLike):
+        base = _by_name(str(model).strip(), state).eval()
+        base.origin = base.origin or str(model).strip()
+    else:
+        base = _wrapped(model, getattr(model, "__name__", type(model).__name__), normalised or from_training)
+    if path is None or state is None:
+        return base
+    if from_training:
+        return trained.restore(base, path, state)
+    load_weights(base.module, state, path)
+    base.folder = path.parent
+    return base
+
+
+def _from_training(folder: Path, weights: Path) -> Model:
+    architecture, state = trained.read_card(folder)["architecture"], read_weights(weights)
+    require(
+        architecture is not None,
+        f"{folder} was trained from a module in memory. Name its architecture as the model, and the folder as weights.",
+    )
+    if architecture.rpartition(":")[0].endswith(".py"):
+        note(f"Running {architecture} to build the model in {folder}.")
+    return trained.restore(_by_name(architecture, state), folder, state)
 
 
 def as_model(model: ModelLike) -> Model:
@@ -79,6 +107,8 @@ def _by_name(name: str, weights: State | None) -> Model:
         not Path(name).is_file(), f"{name} is a file. Name its architecture as the model, and give it as --weights."
     )
     try:
+        if name.startswith("cifar-"):
+            return architectures.by_name(name)
         if name.startswith("torchvision:"):
             return zoos.from_torchvision(function, weights)
         if ("/" in name and not name.startswith("hf-hub:")) or Path(name, "config.json").is_file():
@@ -111,7 +141,8 @@ def _from_file(path: Path, function: str) -> Model:
     finally:
         sys.path.remove(folder)
     model = _wrapped(built, function, normalised=False)
-    model.name = function
+    model.name, model.origin = function, f"{path.resolve()}:{function}"
+    model.new_heads = []
     return model
 
 

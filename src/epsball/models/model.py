@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,11 +29,21 @@ class Model(nn.Module):
         mean: Statistic | None = None,
         std: Statistic | None = None,
         class_names: Sequence[str] | None = None,
+        size: tuple[int, int] | None = None,
+        origin: str | None = None,
     ) -> None:
         super().__init__()
         self.network = network
         self.name = name
         self.framing = framing
+        self.size = size or framing.size
+        """The network's input size. A model trained on smaller images has those as its framing."""
+        self.origin = origin
+        """The name that builds this architecture again, if it has one."""
+        self.new_heads: list[str] = []
+        """The linear layers whose size differs from that architecture's."""
+        self.folder: Path | None = None
+        """Where the weights were read from."""
         self.class_names = None if class_names is None else tuple(class_names)
         device = next(self.parameters(), torch.empty(0)).device
         for key, value in (("mean", mean), ("std", std)):
@@ -45,8 +56,14 @@ class Model(nn.Module):
         )
         self.training = getattr(network, "training", False)
 
+    @property
+    def module(self) -> nn.Module:
+        if not isinstance(self.network, nn.Module):
+            raise EpsballError(f"{self.name} is a function, and only a module has weights to load or train.")
+        return self.network
+
     def forward(self, images: Tensor) -> Tensor:
-        size = self.framing.size
+        size = self.size
         if size is not None and images.shape[-2:] != size:
             shrinks = size[0] < images.shape[-2] or size[1] < images.shape[-1]
             images = F.interpolate(images, size, mode="bilinear", antialias=shrinks)
@@ -58,10 +75,14 @@ class Model(nn.Module):
 
     def fingerprint(self) -> str:
         """A hash of the weights and the preprocessing."""
-        digest = hashlib.sha256(repr(self.framing.size).encode())
-        for tensor in (*self.parameters(), *self.buffers()):
-            digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-        return digest.hexdigest()[:16]
+        return hash_weights(self, repr(self.size))
+
+
+def hash_weights(module: nn.Module, settings: str = "") -> str:
+    digest = hashlib.sha256(settings.encode())
+    for tensor in (*module.parameters(), *module.buffers()):
+        digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]
 
 
 def _scores(output: Any) -> Tensor:

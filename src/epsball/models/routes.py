@@ -37,8 +37,7 @@ class Routes(TorchFunctionMode):
             F.linear: self._linear,
             F.conv2d: self._conv2d,
             F.batch_norm: self._batch_norm,
-            F.scaled_dot_product_attention: self._attention,
-            Tensor.view: _view,
+            **_ANY_WEIGHTS,
         }
 
     def __torch_function__(
@@ -46,13 +45,16 @@ class Routes(TorchFunctionMode):
     ) -> Any:
         return self._handlers.get(func, func)(*args, **(kwargs or {}))
 
+    def forget(self) -> None:
+        """Drops the cached weights, after the model's own have changed."""
+        self._layers.clear()
+
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if not _constant(weight, bias) or input.ndim < 2 or weight.ndim != 2:
             return F.linear(input, weight, bias)
         key = (id(weight), id(bias))
         if key not in self._layers:
-            dtype = torch.float32 if id(weight) == self._head else self._dtype
-            self._layers[key] = (_linear_layer(*_frozen(weight, bias, dtype)), (weight, bias))
+            self._layers[key] = (_linear_layer(*_frozen(weight, bias, self._dtype_for(weight))), (weight, bias))
         return self._layers[key][0](input)
 
     def _conv2d(
@@ -73,20 +75,36 @@ class Routes(TorchFunctionMode):
         if key not in self._layers:
             with torch.no_grad():
                 folded = (weight, bias) if norm is None else norm.fold(weight, bias)
-            self._layers[key] = (_convolution_layer(*_frozen(*folded, self._dtype), *layout), (weight, bias))
+            self._layers[key] = (
+                _convolution_layer(*_frozen(*folded, self._dtype_for(weight)), *layout),
+                (weight, bias),
+            )
         layer = self._layers[key][0]
         return layer(input) if input.ndim == 4 else layer(input[None])[0]
+
+    def _dtype_for(self, weight: Tensor) -> torch.dtype:
+        return torch.float32 if id(weight) == self._head else self._dtype
 
     def _batch_norm(self, input: Tensor, running_mean: Tensor | None, *args: Any, **kwargs: Any) -> Tensor:
         return input if id(running_mean) in self._absorbed else F.batch_norm(input, running_mean, *args, **kwargs)
 
-    def _attention(self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Tensor:
-        bias = options.get("attn_mask")
-        plain = not args and not any(options.get(name) for name in ("dropout_p", "is_causal", "enable_gqa"))
-        short = query.device.type == "cpu" and key.shape[-2] <= _LONGEST_UNFUSED_ATTENTION
-        if plain and short and query.requires_grad and (bias is None or bias.is_floating_point()):
-            return kernels.attention(query, key, value, bias, options.get("scale"))
-        return F.scaled_dot_product_attention(query, key, value, *args, **options)
+
+class Learning(TorchFunctionMode):
+    """The routes that also hold while weights need their gradients."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return _ANY_WEIGHTS.get(func, func)(*args, **(kwargs or {}))
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Tensor:
+    bias = options.get("attn_mask")
+    plain = not args and not any(options.get(name) for name in ("dropout_p", "is_causal", "enable_gqa"))
+    short = query.device.type == "cpu" and key.shape[-2] <= _LONGEST_UNFUSED_ATTENTION
+    if plain and short and query.requires_grad and (bias is None or bias.is_floating_point()):
+        return kernels.attention(query, key, value, bias, options.get("scale"))
+    return F.scaled_dot_product_attention(query, key, value, *args, **options)
 
 
 def _view(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -95,6 +113,9 @@ def _view(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return tensor.view(*args, **kwargs)
     except RuntimeError:
         return tensor.contiguous().view(*args, **kwargs)
+
+
+_ANY_WEIGHTS: dict[object, Callable[..., Any]] = {F.scaled_dot_product_attention: _attention, Tensor.view: _view}
 
 
 def _constant(weight: Tensor, bias: Tensor | None) -> bool:

@@ -94,8 +94,12 @@ def isolated(seed: int, device: torch.device) -> Iterator[None]:
         torch.random.fork_rng(gpus),
         reusing_memory(),
     ):
-        # Only models draw from these generators, to add noise or to initialise weights.
-        torch.default_generator.manual_seed(seed)
-        for gpu in gpus:
-            torch.cuda.default_generators[gpu.index].manual_seed(seed)
+        seed_models(seed, device)
         yield
+
+
+def seed_models(seed: int, device: torch.device) -> None:
+    """Only models draw from the global generators: for noise, dropout or fresh weights."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)

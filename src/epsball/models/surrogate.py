@@ -23,7 +23,7 @@ _LOW_PRECISION_TOLERANCE = 0.25
 class Surrogate:
     """A classifier with frozen weights, folded BatchNorm, and low precision where that is faster.
 
-    It caches weights, so build a new one after the model changes.
+    It caches weights, so `refresh` it after the model changes.
     """
 
     def __init__(self, classifier: Classifier, precision: str = "auto") -> None:
@@ -48,6 +48,11 @@ class Surrogate:
         if self._bridged and images.requires_grad:
             return self.classifier.logits(images.detach(), *modes, _Bridge(images))
         return self.classifier.logits(images, *modes)
+
+    def refresh(self) -> None:
+        """Takes up the model's current weights."""
+        for routes in self._routes:
+            routes.forget()
 
     @cached_property
     def blocks(self) -> Blocks:

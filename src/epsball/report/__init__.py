@@ -18,7 +18,8 @@ def write_report(folder: Path) -> Path:
         lstrip_blocks=True,
     )
     pages.filters.update(percent=tables.percent, span=tables.span, points=tables.points, heat=figures.heat)
-    pages.globals.update(grid=tables.grid, accuracy_curve=charts.accuracy_curve)
+    pages.globals.update(grid=tables.grid, training_rows=tables.training_rows)
+    pages.globals.update(accuracy_curve=charts.accuracy_curve, learning_curves=charts.learning_curves)
     gallery = [
         {**captions, "pictures": figures.example_pictures(folder / "gallery", index)}
         for index, captions in enumerate(summary["examples"])

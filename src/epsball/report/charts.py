@@ -2,6 +2,7 @@
 
 import base64
 import io
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -19,6 +20,20 @@ def accuracy_curve(run: dict[str, Any]) -> str:
     axes.fill_between(budgets, lows, highs, color=_BLUE, alpha=0.15, linewidth=0)
     axes.plot(budgets, [100 * point["robust_accuracy"] for point in points], "o-", color=_BLUE, clip_on=False)
     axes.set_xticks(budgets, [point["eps_label"] for point in points], rotation=45 if len(points) > 6 else 0)
+    return _data_url(axes)
+
+
+def learning_curves(run: dict[str, Any]) -> str:
+    history, axes = run["history"], _percent_axes("Epoch")
+    epochs = [row["epoch"] for row in history]
+    for name, label, colour in (("clean", "Clean", "#777"), ("fgsm", "FGSM", "#e09b00"), ("pgd", "Multi-step", _BLUE)):
+        axes.plot(epochs, [100 * row[f"{name}_accuracy"] for row in history], ".-", color=colour, label=label)
+    for before, row in pairwise(history):
+        if row["phase"] != before["phase"]:
+            axes.axvline(row["epoch"] - 0.5, color="#bbb", linewidth=1)
+    axes.axvline(run["kept_epoch"], color=_BLUE, linestyle=":", label="Kept")
+    axes.locator_params("x", integer=True)
+    axes.legend(frameon=False, ncols=4, loc="lower center", bbox_to_anchor=(0.5, 1))
     return _data_url(axes)
 
 

@@ -25,3 +25,18 @@ def grid(cells: Sequence[Cell]) -> tuple[list[str], list[list[Cell | None]]]:
     for cell in cells:
         rows.setdefault((cell["source"], cell["attack"]), {})[cell["target"]] = cell
     return targets, [[row.get(target) for target in targets] for row in rows.values()]
+
+
+def training_rows(run: dict[str, Any]) -> list[tuple[str, Cell, str, str]]:
+    """Each measure's title, its change, and the summary's keys for its rate and interval."""
+    changes = run["changes"]
+    return [
+        ("Clean", changes["clean"], "clean_accuracy", "clean_interval"),
+        (
+            f"Under the attack of {run['training_attack']}",
+            changes["attacked"],
+            "attacked_accuracy",
+            "attacked_interval",
+        ),
+        ("Under the strong suite", changes["robust"], "robust_accuracy", "interval"),
+    ]

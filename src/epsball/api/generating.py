@@ -1,0 +1,74 @@
+"""`generate`."""
+
+import json
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from epsball.api.jobs import running
+from epsball.data.decoding import to_picture
+from epsball.data.opening import dataset
+from epsball.evaluation.settings import Settings
+from epsball.files import write_atomically
+from epsball.generation.sampling import DEFAULT_MODEL, Generator
+from epsball.messages import note, require
+from epsball.models.classifier import Classifier
+from epsball.models.loading import ModelLike, as_model
+from epsball.models.runtime import Device, pick_device
+
+
+def generate(
+    labeller: ModelLike,
+    count: int,
+    out: str | PathLike[str],
+    *,
+    generator: str = DEFAULT_MODEL,
+    sampler: str = "dpm-solver",
+    steps: int | None = None,
+    min_confidence: float = 0.0,
+    balance: bool = False,
+    seed: int = 0,
+    batch_size: int | None = None,
+    precision: str = "auto",
+    device: Device = None,
+) -> dict[str, Any]:
+    """Fills `out` with `count` labelled images from an unconditional diffusers model, and returns the summary.
+
+    `sampler` is "dpm-solver", "ddim", or "ddpm" for the paper's 100 steps. Images on which the labeller is less sure
+    than `min_confidence` are dropped, and `balance` keeps as many of each class. Calling it again carries on, also
+    to a larger `count`. Pass the folder to `train` as `generated`.
+    """
+    from torchvision.utils import make_grid
+
+    from epsball.generation.selection import fill
+    from epsball.generation.shards import FORMAT_VERSION, Shards
+
+    require(count >= 1, f"--count must be at least 1, not {count}.")
+    require(0 <= min_confidence < 1, f"--min-confidence lies in [0, 1), not {min_confidence}.")
+    require(batch_size is None or batch_size > 0, f"The batch size must be at least 1, not {batch_size}.")
+    folder = Path(out).expanduser()
+    foreign = not any(folder.glob("*.parquet")) and any(not path.name.startswith(".") for path in folder.glob("*"))
+    require(not foreign, f"{folder} holds other files. Choose an empty folder as --out.")
+    with running("generate", Settings(seed, device=device)):
+        model, place = as_model(labeller), pick_device(device)
+        source = Generator(generator, sampler, steps, seed, place, precision)
+        source.batch_size = batch_size or source.batch_size
+        classifier = Classifier(model, source(range(1)), place)
+        about = source.about | {
+            "labeller_hash": model.fingerprint(),
+            "min_confidence": min_confidence,
+            "balance": balance,
+        }
+        shards = Shards(folder, about, classifier.classes, model.class_names)
+        if shards.kept:
+            note(f"{folder} already holds {shards.kept} images of this job.")
+        fill(shards, source, classifier, count, min_confidence, balance)
+        summary = {"format_version": FORMAT_VERSION, "kind": "generate", "images": shards.kept, "drawn": shards.drawn}
+        summary |= about | {"labeller": model.name, "class_counts": shards.counts.tolist()}
+        images, labels = dataset(folder, limit=100).tensors()
+        assert labels is not None
+        to_picture(make_grid(images[torch.argsort(labels, stable=True)], nrow=10)).save(folder / "samples.png")
+        write_atomically(folder / "summary.json", json.dumps(summary, indent=1).encode())
+        return summary

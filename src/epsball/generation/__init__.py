@@ -1,0 +1,1 @@
+"""Training images from a diffusion model, labelled by a classifier."""

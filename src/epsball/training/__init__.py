@@ -1,0 +1,1 @@
+"""Adversarial training: one loop over the phases of a recipe."""

@@ -1,0 +1,125 @@
+"""Making a trainable copy of a model that fits the data's size and classes."""
+
+import copy
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from epsball.data.dataset import Dataset
+from epsball.data.folders import training_classes
+from epsball.evaluation.samples import Samples
+from epsball.framing import Framing
+from epsball.messages import EpsballError, note, require, silenced
+from epsball.models.classifier import Classifier
+from epsball.models.model import Model
+from epsball.models.trained import replace_head
+from epsball.stats import chance_of_at_least
+
+_SAMPLE = 128
+
+
+@dataclass(frozen=True)
+class Adapted:
+    model: Model
+    new_head: bool
+    fresh: bool
+    """The weights are untrained."""
+
+
+def adapt(original: Model, data: Dataset, device: torch.device) -> Adapted:
+    require(data.labels is not None, "Training needs labels: class folders, a label table, or a label column.")
+    model = private_copy(original).to(device).eval()
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        model.requires_grad_()
+    if next(model.parameters()).dtype != torch.float64:
+        model.float()
+    model.framing = _framing(model, data)
+    model.size = model.size or model.framing.size
+    sample = replace(data, rows=data.rows[:: max(len(data) // _SAMPLE, 1)][:_SAMPLE])
+    with silenced():
+        classifier = Classifier(model, data.source.read(data.rows[:2], model.framing), device)
+        works = _works_on(model, sample, device)
+    names, count = _classes(data)
+    if works or count == classifier.classes:
+        model.class_names = model.class_names or (tuple(names) if names and count == classifier.classes else None)
+        return Adapted(model, False, fresh=not works and not _looks_trained(model))
+    require(data.label_base is not None, "It is not clear what the labels count from. Give --label-base 0 or 1.")
+    require(count >= 2, "Training needs at least two classes.")
+    model.new_heads = _replace_heads(model, classifier, count)
+    model.class_names = tuple(names) if names else None
+    note(f"{model.name} gets a new head for the data's {count} classes.")
+    return Adapted(model, True, fresh=not _looks_trained(model))
+
+
+def private_copy(model: Model) -> Model:
+    """Training leaves the user's model as it is. Attributes that cannot be copied, such as locks, are shared."""
+    require(next(model.parameters(), None) is not None, f"{model.name} has no weights to train.")
+    with suppress(TypeError, RuntimeError):
+        return copy.deepcopy(model)
+    shared: dict[int, Any] = {}
+    for module in model.modules():
+        for name, value in vars(module).items():
+            try:
+                copy.deepcopy(None if name == "_modules" else value)
+            except (TypeError, RuntimeError):
+                shared[id(value)] = value
+    return copy.deepcopy(model, shared)
+
+
+def _framing(model: Model, data: Dataset) -> Framing:
+    """Small images keep their size and the model enlarges them, so that eps is measured at the data's resolution."""
+    rows = data.rows[:: max(len(data) // 16, 1)]
+    sizes = {data.source.read([row], Framing()).shape[2:] for row in rows}
+    height, width = next(iter(sizes))
+    wanted = model.framing.size
+    if wanted is None or (len(sizes) == 1 and (data.path is None or height * width <= wanted[0] * wanted[1])):
+        return Framing((height, width), model.framing.channels)
+    return model.framing
+
+
+def _classes(data: Dataset) -> tuple[list[str] | None, int]:
+    labels = set(data.labels or ())
+    if all(isinstance(label, str) for label in labels):
+        folders = training_classes(data.path) if data.path else []
+        names = folders if labels <= set(folders) else sorted(map(str, labels))
+        return names, len(names)
+    if data.class_names:
+        return list(data.class_names), len(data.class_names)
+    base = int(0 not in labels) if data.label_base is None else data.label_base
+    return None, max(label for label in labels if isinstance(label, int)) + 1 - base
+
+
+def _works_on(model: Model, sample: Dataset, device: torch.device) -> bool:
+    """Whether the model already knows these classes, so that its head is worth keeping."""
+    try:
+        samples = Samples.of(sample, model, device, None)
+    except EpsballError:
+        return False
+    assert samples.labels is not None
+    answers = samples.classifier.predict(samples.images(torch.arange(len(samples)))).cpu()
+    right, commonest = int((answers == samples.labels).sum()), float(samples.labels.bincount().max()) / len(samples)
+    return right >= 0.25 * len(samples) and chance_of_at_least(right, len(samples), commonest) < 0.01
+
+
+def _looks_trained(model: Model) -> bool:
+    """Every framework starts the scales of its norm layers at exactly 1 or 0, and training moves them."""
+    norms = [m for m in model.modules() if "Norm" in type(m).__name__ and getattr(m, "weight", None) is not None]
+    return any(norm.get_parameter("weight").std() > 0 for norm in norms)
+
+
+def _replace_heads(model: Model, classifier: Classifier, classes: int) -> list[str]:
+    linears = {name: module for name, module in model.module.named_modules() if isinstance(module, nn.Linear)}
+    last = next((name for name, module in linears.items() if id(module.weight) == classifier.head), "")
+    problem = (
+        f"{model.name} has {classifier.classes} outputs for {classes} classes, and no final linear layer to replace."
+    )
+    require(bool(last), problem)
+    heads = [name for name in linears if name in (last, last.removesuffix("_dist"))]  # a distilled DeiT has two
+    for name in heads:
+        replace_head(model.module, name, classes)
+    with silenced():
+        require(Classifier(model, classifier.example, classifier.device).classes == classes, problem)
+    return heads

@@ -1,0 +1,222 @@
+"""The one training loop."""
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from epsball.messages import logger, require
+from epsball.models.checkpoints import State
+from epsball.models.classifier import Classifier
+from epsball.models.model import Model
+from epsball.models.runtime import seed_models
+from epsball.models.surrogate import Surrogate
+from epsball.progress import bar
+from epsball.rng import Rng
+from epsball.rows import chunks
+from epsball.training import watch
+from epsball.training.adapting import Adapted, private_copy
+from epsball.training.images import ImageSet, augmented, gathered
+from epsball.training.losses import Batch
+from epsball.training.optimisers import Optimiser, average_into
+from epsball.training.plan import Plan, epochs_of
+from epsball.training.recipes import Phase
+from epsball.training.step import learn, perturbed, scaled
+
+_EPS_RAMP = 0.15
+"""The share of the first phase over which eps grows from zero. A full budget at once can stall a fresh network."""
+_GENERATED_IDS = 2**40
+
+
+@dataclass(frozen=True)
+class Material:
+    real: ImageSet
+    validation: ImageSet
+    generated: ImageSet | None
+    source: Model | None
+    """The model that transferred examples are made on."""
+
+
+class Trainer:
+    """Everything random depends on the seed and the epoch alone, so `state_dict` is all that a resumed run needs."""
+
+    def __init__(self, adapted: Adapted, plan: Plan, material: Material, precision: str) -> None:
+        self.plan, self._material, self._precision = plan, material, precision
+        self._head_boost = 10 if adapted.new_head and not adapted.fresh else 1
+        self._model = adapted.model
+        for module in self._model.modules():
+            if isinstance(module, nn.Conv2d):
+                module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._averaged = private_copy(self._model) if plan.averaging else self._model
+        self._surrogate = self.surrogate_of(self._model)
+        self._optimiser: Optimiser | None = None
+        self.history: list[watch.Epoch] = []
+        self.kept_epoch = 0
+        self.weights = {name: weights_of(self._model) for name in ("before", "phase start")}
+        """Also "best" and "last", once an epoch is done."""
+
+    def surrogate_of(self, model: Model) -> Surrogate:
+        example = self._material.real.take(slice(2))[0]
+        return Surrogate(Classifier(model, example, next(self._model.parameters()).device), self._precision)
+
+    def model_with(self, weights: str) -> Model:
+        model = private_copy(self._model).to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        model.module.load_state_dict(self.weights[weights])
+        return model  # type: ignore[no-any-return]
+
+    def run(self, after_epoch: Callable[[], None]) -> None:
+        first = 0
+        for index, phase in enumerate(self.plan.phases):
+            last = first + epochs_of(phase)
+            if len(self.history) < last:
+                if len(self.history) == first:
+                    self._begin(index)
+                images = self._images_for(phase)
+                while len(self.history) < last:
+                    loss, seconds = self._train_epoch(index, len(self.history) - first, images)
+                    self._check(phase, first, loss, seconds)
+                    after_epoch()
+            if phase.search is not None:
+                watch.warn_of_collapse(self.history[first:last])
+            first = last
+
+    def state_dict(self) -> dict[str, Any]:
+        assert self._optimiser is not None
+        return {
+            "history": [asdict(epoch) for epoch in self.history],
+            "kept_epoch": self.kept_epoch,
+            "weights": self.weights,
+            "live": weights_of(self._model) if self.plan.averaging else self.weights["last"],
+            "optimiser": self._optimiser.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.history = [watch.Epoch(**epoch) for epoch in state["history"]]
+        self.kept_epoch, self.weights = state["kept_epoch"], state["weights"]
+        self._averaged.module.load_state_dict(self.weights["last"])
+        self._model.module.load_state_dict(state["live"])
+        self._optimiser = self._new_optimiser()
+        self._optimiser.load_state_dict(state["optimiser"])
+
+    def _new_optimiser(self) -> Optimiser:
+        return Optimiser(self._model, self._surrogate.classifier.head, self.plan, self._head_boost)
+
+    def _begin(self, index: int) -> None:
+        """A phase starts from the weights that the one before it kept."""
+        if index:
+            self.weights["phase start"] = self.weights["best"]
+            for model in (self._model, self._averaged):
+                model.module.load_state_dict(self.weights["best"])
+        if index == self.plan.preparation:
+            self.weights["before"] = self.weights["phase start"]
+        self._optimiser = self._new_optimiser()
+
+    def _images_for(self, phase: Phase) -> ImageSet:
+        """The real images, or a fixed set made from the weights at the start of the phase."""
+        real, generated, source = self._material.real, self._material.generated, self._material.source
+        if phase.examples == "fresh":
+            return real
+        frozen = self.surrogate_of(
+            source if phase.examples == "transferred" and source else self.model_with("phase start")
+        )
+        classifier, search = frozen.classifier, phase.search
+        if phase.examples == "generated":
+            assert generated is not None
+            return relabelled(generated, classifier)
+        assert search is not None
+
+        def attacked(rows: slice) -> Tensor:
+            pixels, labels = real.take(rows)
+            rng = Rng.seeded(self.plan.seed, real.rows[rows].to(classifier.device)).at("once")
+            threat = self.plan.threat(phase)
+            return perturbed(frozen, search, threat, classifier.place(pixels), labels.to(classifier.device), rng)
+
+        pixels = gathered(
+            "Perturbing the training set", classifier.example.half(), len(real), attacked, classifier.device
+        )
+        return ImageSet(pixels, real.labels[real.rows], torch.arange(len(real)))
+
+    def _train_epoch(self, index: int, epoch: int, images: ImageSet) -> tuple[float, float]:
+        plan, phase, classifier = self.plan, self.plan.phases[index], self._surrogate.classifier
+        assert self._optimiser is not None
+        dice = Rng.seeded(plan.seed, torch.arange(1)).at(index, epoch)
+        seed_models(int(dice.at("dropout").integers(2**31)), classifier.device)
+        generated = self._material.generated if phase.examples == "fresh" else None
+        size = min(plan.batch_size, len(images))
+        mixed = min(round(size * plan.generated_share), size - 1) if generated else 0
+        count = len(images) // size
+        parts = [(images, _order(images, count, size - mixed, plan.seed, index, epoch), 0)]
+        if generated and mixed:
+            parts.append((generated, _order(generated, count, mixed, plan.seed + 1, index, epoch), _GENERATED_IDS))
+        left_clean = (dice.at("clean").uniform(1 if phase.per_epoch else count)[0] < phase.clean).expand(count).tolist()
+        steps, total, started = count * epochs_of(phase), torch.zeros((), device=classifier.device), time.perf_counter()
+        with bar(f"Epoch {len(self.history) + 1}, {phase.name}", count) as advance:
+            for number in range(count):
+                step = epoch * count + number
+                clean, labels, ids = _batch(parts, number, classifier)
+                rng = Rng.seeded(plan.seed, ids).at(index, step)
+                adversarial = clean = augmented(clean, plan.augment, rng)
+                if phase.search is not None and phase.examples == "fresh" and not left_clean[number]:
+                    ramp = (step + 1) / (_EPS_RAMP * steps) if plan.ramps_eps and index == 0 else 1
+                    self._surrogate.refresh()
+                    threat, loss = scaled(plan.threat(phase), ramp), phase.loss.attack_loss()
+                    adversarial = perturbed(self._surrogate, phase.search, threat, clean, labels, rng, loss)
+                total += learn(
+                    self._surrogate, phase, Batch(clean, adversarial, labels, plan.label_smoothing, step / steps)
+                )
+                self._optimiser.step(step, steps)
+                if plan.averaging:
+                    average_into(self._averaged, self._model, plan.averaging, step)
+                advance(1)
+        require(
+            bool(total.isfinite()),
+            f"The loss became {float(total)} in epoch {len(self.history) + 1}. Lower --learning-rate.",
+        )
+        return float(total) / count, time.perf_counter() - started
+
+    def _check(self, phase: Phase, first: int, loss: float, seconds: float) -> None:
+        surrogate, images = self.surrogate_of(self._averaged), self._material.validation
+        threat, seed = self.plan.threat(phase), self.plan.seed
+        surrogate.differentiable  # noqa: B018
+        clean, fgsm = (watch.accuracy(surrogate, images, search, threat, seed) for search in (None, watch.FGSM))
+        multi_step = watch.multi_step_accuracy(surrogate, images, threat, seed)
+        self.history.append(watch.Epoch(len(self.history) + 1, phase.name, loss, clean, fgsm, multi_step, seconds))
+        logger.info(
+            f"Epoch {len(self.history)}, {phase.name}: loss {loss:.3f}; held out: clean {clean:.1%}, FGSM {fgsm:.1%}, "
+            f"multi-step {multi_step:.1%}; {seconds:.0f} s"
+        )
+        if phase.search is not None:
+            watch.warn_of_collapse(self.history[first:])
+        self.weights["last"] = weights_of(self._averaged)
+        if watch.epoch_to_keep(self.history[first:], phase.search is not None) == len(self.history):
+            self.weights["best"], self.kept_epoch = self.weights["last"], len(self.history)
+
+
+def weights_of(model: Model) -> State:
+    return {name: value.to("cpu", copy=True) for name, value in model.module.state_dict().items()}
+
+
+def relabelled(images: ImageSet, classifier: Classifier) -> ImageSet:
+    labels = images.labels.clone()
+    for rows in chunks(len(images), classifier.batch_size):
+        labels[images.rows[rows]] = classifier.predict(classifier.place(images.take(rows)[0])).cpu()
+    return replace(images, labels=labels)
+
+
+def _order(images: ImageSet, batches: int, size: int, seed: int, *site: int) -> Tensor:
+    """[batches, size] positions: shuffled passes over the images, as many as it takes."""
+    rng = Rng.seeded(seed, images.rows).at("order", *site)
+    passes = [rng.at(turn).integers(2**62).argsort() for turn in range(-(-batches * size // len(images)))]
+    return torch.cat(passes)[: batches * size].view(batches, size)
+
+
+def _batch(parts: list[tuple[ImageSet, Tensor, int]], number: int, classifier: Classifier) -> tuple[Tensor, ...]:
+    """Pixels, labels and ids on the device."""
+    columns = []
+    for images, order, first_id in parts:
+        pixels, labels = images.take(order[number])
+        columns.append((classifier.place(pixels), labels, images.rows[order[number]] + first_id))
+    return tuple(torch.cat(column).to(classifier.device, non_blocking=True) for column in zip(*columns, strict=True))

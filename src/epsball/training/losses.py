@@ -1,0 +1,104 @@
+"""What training minimises."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from epsball.losses import CrossEntropy, Goal, Loss, pick, without
+from epsball.messages import require
+
+Forward = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Batch:
+    clean: Tensor
+    adversarial: Tensor
+    labels: Tensor
+    smoothing: float
+    progress: float
+    """How much of the phase is done, from 0 to 1."""
+
+
+def kl_divergence(reference: Tensor, logits: Tensor) -> Tensor:
+    """Per image, between two sets of logits. It stays in log space, where a probability of 0 does no harm."""
+    log_reference = reference.log_softmax(1)
+    return (log_reference.exp() * (log_reference - logits.log_softmax(1))).sum(1)
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """An attack's loss: how far the output has moved from the clean one."""
+
+    def __call__(self, logits: Tensor, goal: Goal) -> Tensor:
+        assert goal.clean_logits is not None
+        return kl_divergence(goal.clean_logits, logits)
+
+
+class TrainingLoss(ABC):
+    def attack_loss(self) -> Loss:
+        return CrossEntropy()
+
+    @abstractmethod
+    def __call__(self, forward: Forward, batch: Batch) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Standard(TrainingLoss):
+    """Cross-entropy on the adversarial images (Madry et al., 2018)."""
+
+    def __call__(self, forward: Forward, batch: Batch) -> Tensor:
+        return F.cross_entropy(forward(batch.adversarial), batch.labels, label_smoothing=batch.smoothing)
+
+
+@dataclass(frozen=True)
+class Generalised(TrainingLoss):
+    """Generalised cross-entropy (Zhang and Sabuncu, 2018), which spends less on images that cannot be saved.
+
+    Its gradient is that of cross-entropy, times the label's probability to the power q. The power grows over the
+    first third of a phase, because at the start no image looks as if it could be saved.
+    """
+
+    q: float = 0.7
+
+    def __post_init__(self) -> None:
+        require(0 <= self.q <= 1, f"gce's q lies in [0, 1], not {self.q}.")
+
+    def __call__(self, forward: Forward, batch: Batch) -> Tensor:
+        logits = forward(batch.adversarial)
+        weights = pick(logits.detach().log_softmax(1), batch.labels).mul(self.q * min(3 * batch.progress, 1)).softmax(0)
+        return F.cross_entropy(logits, batch.labels, reduction="none", label_smoothing=batch.smoothing) @ weights
+
+
+@dataclass(frozen=True)
+class Trades(TrainingLoss):
+    """Cross-entropy on clean images, plus how far an attack can move the output (Zhang et al., 2019)."""
+
+    beta: float = 6.0
+
+    def attack_loss(self) -> Loss:
+        return Divergence()
+
+    def __call__(self, forward: Forward, batch: Batch) -> Tensor:
+        clean, adversarial = forward(torch.cat([batch.clean, batch.adversarial])).chunk(2)
+        natural = F.cross_entropy(clean, batch.labels, label_smoothing=batch.smoothing)
+        return natural + self.beta * kl_divergence(clean, adversarial).mean()
+
+
+@dataclass(frozen=True)
+class Mart(TrainingLoss):
+    """Boosted cross-entropy, plus a divergence that weighs most where the clean image is wrong (Wang et al., 2020)."""
+
+    beta: float = 5.0
+
+    def __call__(self, forward: Forward, batch: Batch) -> Tensor:
+        clean, adversarial = forward(torch.cat([batch.clean, batch.adversarial])).chunk(2)
+        rival = without(adversarial, batch.labels).argmax(1)
+        boost = adversarial.logsumexp(1) - without(adversarial, rival).logsumexp(1)  # -log(1 - p[rival])
+        doubt = 1 - pick(clean.softmax(1), batch.labels)
+        standard = F.cross_entropy(adversarial, batch.labels, label_smoothing=batch.smoothing)
+        return standard + (boost + self.beta * doubt * kl_divergence(clean, adversarial)).mean()

@@ -1,0 +1,67 @@
+"""Optimisers, their schedule, and weight averaging."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from epsball.training.plan import Plan
+
+_WARM_UP, _DECAY = 0.03, 0.7
+_ADAM_TO_MUON = 0.2
+"""With Muon, what it does not update gets AdamW at this share of its learning rate."""
+
+
+class Optimiser:
+    """The rate warms up, holds, and then falls in a straight line to zero over each phase."""
+
+    def __init__(self, network: nn.Module, head: int | None, plan: Plan, head_boost: float) -> None:
+        trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
+        layers = [m for m in network.modules() if isinstance(m, nn.Linear | nn.Conv2d) and id(m.weight) != head]
+        hidden = {id(layer.weight) for layer in layers if getattr(layer, "groups", 1) == 1}
+        self._matrices = [p for p in trainable if plan.optimiser == "muon" and id(p) in hidden]
+        rate = plan.learning_rate * (_ADAM_TO_MUON if plan.optimiser == "muon" else 1)
+        decay = 0 if plan.optimiser == "muon" else plan.weight_decay
+        rest = [p for p in trainable if not any(p is matrix for matrix in self._matrices)]
+        groups: list[dict[str, Any]] = [
+            {"params": [p for p in rest if p.ndim > 1 and id(p) != head], "weight_decay": decay},
+            {"params": [p for p in rest if id(p) == head], "weight_decay": decay, "lr": rate * head_boost},
+            {"params": [p for p in rest if p.ndim <= 1], "weight_decay": 0},
+        ]
+        self._parts: list[torch.optim.Optimizer] = [
+            torch.optim.SGD(groups, rate, momentum=0.9, nesterov=True)
+            if plan.optimiser == "sgd"
+            else torch.optim.AdamW(groups, rate, fused=True)
+        ]
+        # Muon takes matrices only, so it gets flat views that share the weights' memory.
+        self._views = [_as_matrix(weight.detach()) for weight in self._matrices]
+        if self._views:
+            self._parts.append(torch.optim.Muon(self._views, plan.learning_rate, plan.weight_decay, momentum=0.9))
+        self._rates = [[group["lr"] for group in part.param_groups] for part in self._parts]
+
+    def step(self, step: int, steps: int) -> None:
+        scale = min((step + 1) / (_WARM_UP * steps), 1, (1 - step / steps) / _DECAY)
+        for weight, view in zip(self._matrices, self._views, strict=True):
+            view.grad = None if weight.grad is None else _as_matrix(torch.empty_like(weight).copy_(weight.grad))
+        for part, rates in zip(self._parts, self._rates, strict=True):
+            for group, rate in zip(part.param_groups, rates, strict=True):
+                group["lr"] = rate * scale
+            part.step()
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        return [part.state_dict() for part in self._parts]
+
+    def load_state_dict(self, states: list[dict[str, Any]]) -> None:
+        for part, state in zip(self._parts, states, strict=True):
+            part.load_state_dict(state)
+
+
+def _as_matrix(weight: Tensor) -> Tensor:
+    return (weight if weight.is_contiguous() else weight.permute(0, 2, 3, 1)).view(len(weight), -1)
+
+
+def average_into(average: nn.Module, network: nn.Module, decay: float, updates: int) -> None:
+    """An exponential moving average of weights and statistics, which forgets quickly while it is young."""
+    weight = 1 - min(decay, (1 + updates) / (10 + updates))
+    for mean, value in zip(average.state_dict().values(), network.state_dict().values(), strict=True):
+        mean.lerp_(value, weight) if mean.is_floating_point() else mean.copy_(value)

@@ -1,0 +1,105 @@
+"""Recipes: phases separated by commas, each a method and `+` modifiers, as in "fgsm,bim" or "trades(steps=3)+awp"."""
+
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from epsball.attacks.ascent import Ascent
+from epsball.attacks.grammar import configured, options_of, terms
+from epsball.messages import require, unknown
+from epsball.training.losses import Generalised, Mart, Standard, Trades, TrainingLoss
+from epsball.training.searches import KurakinBim, NoisyFgsm, Scaled
+
+DEFAULT = "n-fgsm+gce"
+_PHASE_OPTIONS = ("epochs", "eps", "clean")
+
+
+@dataclass(frozen=True)
+class WeightPerturbation:
+    """Takes each gradient at nearby weights that are worse (Wu et al., 2020)."""
+
+    gamma: float = 0.005
+    """How far each layer moves, as a share of its norm."""
+
+
+@dataclass(frozen=True)
+class Phase:
+    name: str = ""
+    search: Ascent | None = None
+    """The attack on each batch."""
+    loss: TrainingLoss = field(default_factory=Standard)
+    awp: WeightPerturbation | None = None
+    epochs: int | None = None
+    eps: float | None = None
+    clean: float = 0.0
+    """The chance that a batch, or with `per_epoch` an epoch, is left clean."""
+    per_epoch: bool = False
+    examples: str = "fresh"
+    """Made for each batch ("fresh"), made "once" at the start, "transferred" from another model, or "generated"."""
+    paper_eps: float | None = None
+    """Set for the regimes of Whelan and Burre (2024): their budget, which applies unless one is given."""
+
+    def __post_init__(self) -> None:
+        require(self.epochs is None or self.epochs >= 1, f"A phase needs at least 1 epoch, not {self.epochs}.")
+        require(0 <= self.clean <= 1, f"clean is a probability, not {self.clean}.")
+
+
+_FGSM, _BIM = Phase(search=Scaled(steps=1), paper_eps=0.1), Phase(search=Scaled(share=1 / 3), paper_eps=0.03)
+_PGD = Phase(search=Ascent(random_start=True))
+
+METHODS = {
+    "n-fgsm": ("Strong noise and one step (de Jorge et al., 2022)", Phase(search=NoisyFgsm())),
+    "fast-fgsm": ("A random start and one step (Wong et al., 2020)", Phase(search=Scaled(1, None, True, share=1.25))),
+    "pgd": ("Ten steps from a random start (Madry et al., 2018)", _PGD),
+    "trades": ("Keeps the output steady under attack (Zhang et al., 2019)", replace(_PGD, loss=Trades())),
+    "mart": ("Stresses the images that are wrong when clean (Wang et al., 2020)", replace(_PGD, loss=Mart())),
+    "transferred": ("Examples made once on another model, --source", replace(_PGD, examples="transferred")),
+    "clean": ("Paper: fine-tuning with no attack", Phase(paper_eps=0.03)),
+    "fgsm": ("Paper: one step, eps 0.1", _FGSM),
+    "bim": ("Paper: ten steps of eps / 3, eps 0.03", _BIM),
+    "bim-kurakin": ("Paper: bim with Kurakin's rule for the step count", replace(_BIM, search=KurakinBim())),
+    "fgsm-once": ("Paper: fgsm on a training set that is perturbed once", replace(_FGSM, examples="once")),
+    "bim-once": ("Paper: bim on a training set that is perturbed once", replace(_BIM, examples="once")),
+    "stochastic": ("Paper: bim, with 15% of the batches left clean", replace(_BIM, clean=0.15)),
+    "stochastic-epoch": ("Paper: bim, with 15% of the epochs left clean", replace(_BIM, clean=0.15, per_epoch=True)),
+    "ddpm": (
+        "Paper: only --generated images, labelled by the model itself",
+        Phase(examples="generated", paper_eps=0.1),
+    ),
+}
+
+SEQUENCES = {
+    "fgsm-bim": "fgsm,bim",
+    "fgsm-stochastic": "fgsm,stochastic",
+    "stochastic-fgsm": "stochastic,fgsm",
+    "fgsm-ddpm": "fgsm,ddpm",
+}
+
+MODIFIERS: dict[str, WeightPerturbation | TrainingLoss] = {"awp": WeightPerturbation(), "gce": Generalised()}
+
+
+def parse_recipe(recipe: str) -> list[Phase]:
+    text = re.sub(r"\s", "", recipe).lower()
+    return [_phase(part) for part in re.split(r",(?![^(]*\))", SEQUENCES.get(text, text))]
+
+
+def _phase(text: str) -> Phase:
+    (method, options), *modifiers = terms(text, "trades(steps=3)+awp")
+    if method not in METHODS:
+        raise unknown("recipe", method, [*METHODS, *SEQUENCES])
+    phase = replace(METHODS[method][1], name=text)
+    changes: dict[str, Any] = {}
+    parts = {name: part for name in ("search", "loss") if (part := getattr(phase, name)) is not None}
+    known = [*_PHASE_OPTIONS, *(key for part in parts.values() for key in options_of(part))]
+    if wrong := [key for key in options if key not in known]:
+        raise unknown(f"option of {method}", wrong[0], known)
+    for name, part in parts.items():
+        changes[name] = configured(part, method, {key: options.pop(key) for key in options_of(part) if key in options})
+    for modifier, settings in modifiers:
+        if modifier not in MODIFIERS:
+            raise unknown("recipe modifier", modifier, MODIFIERS)
+        added = configured(MODIFIERS[modifier], modifier, settings)
+        is_loss = isinstance(added, TrainingLoss)
+        require(not is_loss or phase.loss == Standard(), f"{method} has its own loss, so it cannot take +{modifier}.")
+        changes["loss" if is_loss else "awp"] = added
+    return configured(replace(phase, **changes), method, options)

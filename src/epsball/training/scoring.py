@@ -1,0 +1,60 @@
+"""How robust a model is before and after training."""
+
+from typing import Any
+
+import pandas as pd
+
+from epsball.data.dataset import from_tensors
+from epsball.data.opening import dataset
+from epsball.evaluation.gallery import Example
+from epsball.evaluation.robustness import Robustness
+from epsball.evaluation.settings import Settings
+from epsball.messages import silenced
+from epsball.stats import paired_interval, wilson
+from epsball.training import watch
+from epsball.training.images import ImageSet
+from epsball.training.loop import Trainer
+
+_SHOWN_IMAGES = 2
+
+
+def before_and_after(
+    trainer: Trainer, test: ImageSet, settings: Settings, illustrated: bool
+) -> tuple[pd.DataFrame, dict[str, Any], list[Example]]:
+    """Both models face the same images and attacks, so that the differences mean something."""
+    phase = trainer.plan.judged_phase
+    attack, search = (phase.name, phase.search) if phase.search else ("fgsm", watch.FGSM)
+    threat, (pixels, labels) = trainer.plan.threat(phase), test.take(slice(None))
+    data = dataset(from_tensors(pixels.cpu()), labels)
+    tables, summaries, examples = {}, {}, []
+    for when, weights in (("before", "before"), ("after", "best")):
+        model = trainer.model_with(weights)
+        model.name = f"{model.name} {when} training"
+        with silenced(when == "before"):  # an untrained model is near chance, as it should be
+            work = Robustness(model, data, [threat], "fast", settings, illustrated)
+            tables[when], summaries[when] = work.run()
+            surrogate = trainer.surrogate_of(model)
+            surrogate.differentiable  # noqa: B018
+            attacked = watch.accuracy(surrogate, test, search, threat, settings.seed)
+        summaries[when] |= {
+            "attacked_accuracy": attacked,
+            "attacked_interval": wilson(round(attacked * len(test)), len(test)),
+        }
+        examples += work.examples[:_SHOWN_IMAGES]
+    after = summaries["after"]
+    watch.warn_of_leaking(after["clean_accuracy"], after["attacked_accuracy"], f"the attack of {attack}")
+    right = {when: table.clean_prediction == table.label for when, table in tables.items()}
+    changes = {
+        "clean": _change(right["before"], right["after"]),
+        "attacked": {"difference": after["attacked_accuracy"] - summaries["before"]["attacked_accuracy"]},
+        "robust": _change(tables["before"].robust, tables["after"].robust),
+    }
+    kept = ("clean_accuracy", "clean_interval", "attacked_accuracy", "attacked_interval", "robust_accuracy", "interval")
+    before = {name: summaries["before"][name] for name in kept}
+    rows = pd.concat([table.assign(model=when) for when, table in tables.items()], ignore_index=True)
+    return rows, after | {"training_attack": attack, "before": before, "changes": changes}, examples
+
+
+def _change(before: pd.Series, after: pd.Series) -> dict[str, Any]:
+    gained, lost = int((after & ~before).sum()), int((before & ~after).sum())
+    return {"difference": (gained - lost) / len(after), "interval": paired_interval(gained, lost, len(after))}

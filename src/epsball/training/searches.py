@@ -1,0 +1,48 @@
+"""Searches that only training uses."""
+
+import math
+from dataclasses import dataclass
+
+from epsball.attacks.ascent import Ascent, AscentState
+from epsball.attacks.problem import Problem
+from epsball.threat import LEVELS, Threat
+
+
+@dataclass(frozen=True)
+class NoisyFgsm(Ascent):
+    """N-FGSM (de Jorge et al., 2022): strong noise, one step, and no projection. It leaves the ball on purpose."""
+
+    steps: int = 1
+    noise: float = 2.0
+    """In units of eps."""
+
+    def stride(self, eps: float) -> float:
+        return self.step_size or eps / self.steps
+
+    def init(self, problem: Problem) -> AscentState:
+        noise = problem.threat.sample(problem.clean, problem.rng.at("start"))
+        return AscentState(problem.clean.add(noise, alpha=self.noise), problem.unknown_margin(), ())
+
+    def step(self, state: AscentState, problem: Problem, index: int) -> AscentState:
+        direction = problem.threat.direction(self.slope(state.images, problem, index))
+        state.images.add_(direction, alpha=self.stride(problem.threat.eps)).clamp_(0, 1)
+        return state
+
+
+@dataclass(frozen=True)
+class Scaled(Ascent):
+    """Ascent whose step is a share of eps."""
+
+    share: float = 1.0
+
+    def stride(self, eps: float) -> float:
+        return self.step_size or self.share * eps
+
+
+@dataclass(frozen=True)
+class KurakinBim(Ascent):
+    """Steps of one level, as many as min(eps + 4, 1.25 eps) with eps in levels (Kurakin et al., 2017)."""
+
+    def suited_to(self, threat: Threat) -> Ascent:
+        levels = threat.eps * LEVELS
+        return Ascent(max(math.floor(min(levels + 4, 1.25 * levels) + 1e-6), 1), 1 / LEVELS)

@@ -1,0 +1,88 @@
+"""The check after each epoch, on images held out from training."""
+
+from dataclasses import dataclass
+
+import torch
+
+from epsball.attacks.ascent import Ascent
+from epsball.attacks.attacker import Attacker, pool_size
+from epsball.attacks.catalogue import parse_attack
+from epsball.losses import Goal
+from epsball.messages import warn
+from epsball.models.surrogate import Surrogate
+from epsball.rng import Rng
+from epsball.rows import chunks
+from epsball.threat import Threat
+from epsball.training.images import ImageSet
+from epsball.training.searches import Scaled
+from epsball.training.step import perturbed
+
+FGSM = Scaled(steps=1)
+_MULTI_STEP = parse_attack("apgd(steps=10)")
+_AS_GOOD = 0.005
+"""A later epoch that is this close to the best is preferred, since the difference is noise."""
+
+
+@dataclass(frozen=True)
+class Epoch:
+    epoch: int
+    """Counted from 1 over all phases."""
+    phase: str
+    loss: float
+    clean_accuracy: float
+    fgsm_accuracy: float
+    pgd_accuracy: float
+    seconds: float
+    """Of training, without this check."""
+
+
+def accuracy(surrogate: Surrogate, images: ImageSet, search: Ascent | None, threat: Threat, seed: int) -> float:
+    """Accuracy on the attacked images alone, so it can exceed clean accuracy and give label leaking away."""
+    classifier, right = surrogate.classifier, 0
+    for rows in chunks(len(images), pool_size(classifier.example, classifier.batch_size)):
+        pixels, labels = images.take(rows)
+        batch, labels = classifier.place(pixels), labels.to(classifier.device)
+        if search is not None:
+            batch = perturbed(surrogate, search, threat, batch, labels, Rng.seeded(seed, images.rows[rows].to(labels)))
+        right += int((classifier.predict(batch) == labels).sum())
+    return right / len(images)
+
+
+def multi_step_accuracy(surrogate: Surrogate, images: ImageSet, threat: Threat, seed: int) -> float:
+    classifier, robust = surrogate.classifier, 0
+    attacker = Attacker(surrogate, _MULTI_STEP, threat, seed, white_box=True)
+    for rows in chunks(len(images), pool_size(classifier.example, classifier.batch_size)):
+        pixels, labels = images.take(rows)
+        batch, labels = classifier.place(pixels), labels.to(classifier.device)
+        right = classifier.predict(batch) == labels
+        outcome = attacker(batch[right], Goal(labels[right]), images.rows[rows][right.cpu()])
+        robust += int(torch.count_nonzero(~outcome.solved))
+    return robust / len(images)
+
+
+def epoch_to_keep(epochs: list[Epoch], adversarial: bool) -> int:
+    """The best of one phase's epochs."""
+    scores = [epoch.pgd_accuracy if adversarial else epoch.clean_accuracy for epoch in epochs]
+    return [epoch.epoch for epoch, score in zip(epochs, scores, strict=True) if score >= max(scores) - _AS_GOOD][-1]
+
+
+def warn_of_collapse(epochs: list[Epoch]) -> None:
+    """Names the first of one phase's epochs at which multi-step accuracy fell to under half of its best."""
+    for index, epoch in enumerate(epochs[1:], 1):
+        best = max(epochs[:index], key=lambda earlier: earlier.pgd_accuracy)
+        if best.pgd_accuracy >= 0.1 and epoch.pgd_accuracy < best.pgd_accuracy / 2:
+            overfit = epoch.fgsm_accuracy >= best.fgsm_accuracy
+            cause = "FGSM accuracy did not, which is catastrophic overfitting. Use n-fgsm or pgd"
+            warn(
+                f"Robustness collapsed at epoch {epoch.epoch}: multi-step accuracy fell from {best.pgd_accuracy:.0%} "
+                f"to {epoch.pgd_accuracy:.0%}. {cause if overfit else 'Try a lower learning rate or a smaller eps'}."
+            )
+            return
+
+
+def warn_of_leaking(clean: float, attacked: float, attack: str) -> None:
+    if attacked > clean:
+        warn(
+            f"Accuracy under {attack} ({attacked:.1%}) is above clean accuracy ({clean:.1%}). That is label leaking: "
+            "the model reads the label from the perturbation. Trust only the strong suite's figure."
+        )
