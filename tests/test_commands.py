@@ -88,6 +88,9 @@ def test_inputs_and_other_results_are_never_replaced_by_accident(cli, folder, tm
     assert (out / "summary.json").read_text() == first
     assert attack(folder, out, "--limit", "3", "--overwrite") == 0
     assert len(eb.dataset(out / "images")) == 3
+    toys.save(toys.pictures(1)[0], out / "heads" / "mine.png")
+    assert attack(folder, out, "--limit", "3") == 2
+    assert (out / "heads" / "mine.png").exists()
     (tmp_path / "mine" / "images").mkdir(parents=True)
     assert attack(folder, tmp_path / "mine", "--overwrite") == 2
 

@@ -148,6 +148,21 @@ def test_sixteen_bits_are_scaled_and_every_format_is_attacked(real):
 @pytest.mark.data
 @pytest.mark.download
 def test_the_competition_set_reads_as_it_is(real):
-    result = eb.attack("resnet50.a1_in1k", eb.dataset(real / "nips17", limit=20), eps=0, targets="table")
-    assert result.clean_accuracy >= 0.9
+    result = eb.attack("resnet50.a1_in1k", eb.dataset(real / "nips17"), eps=0, targets="table")
+    assert result.clean_accuracy > 0.9
     assert (result.rows.label[0], result.rows.aim[0]) == (305, 778)
+
+
+def test_other_folders_do_not_turn_splits_into_classes(tmp_path):
+    write(tmp_path, "train/0/a.png", "train/1/b.png", "Test/1/c.png", "annotations/x.png")
+    assert labels_seen(tmp_path) == {"1/c.png": 1}
+    (tmp_path / "all.csv").write_text("path,label\ntrain/0/a.png,0\ntrain/1/b.png,5\nTest/1/c.png,7\n")
+    assert labels_seen(tmp_path) == {"Test/1/c.png": 7}
+    assert list(labels_seen(eb.dataset(tmp_path, tmp_path / "all.csv", split="train")).values()) == [0, 5]
+    assert eb.dataset(tmp_path, label_base=1, training=True).test().label_base == 1
+
+
+def test_a_limit_takes_from_every_class_folder(tmp_path):
+    write(tmp_path, *(f"{label}/{index}.png" for label in range(3) for index in range(4)))
+    assert list(labels_seen(eb.dataset(tmp_path, limit=3))) == ["0/0.png", "1/0.png", "2/0.png"]
+    assert list(labels_seen(eb.dataset(tmp_path, skip=3, limit=4))) == ["0/1.png", "0/2.png", "1/1.png", "2/1.png"]

@@ -97,6 +97,10 @@ MASKS = {
     "uint8": ({"before": lambda images: (images * 255).round().byte() / 255}, "rounding"),
     "numpy": ({"before": through_numpy}, "broken gradients"),
     "noise": ({"after": lambda logits: logits + 0.1 * torch.randn_like(logits)}, "random"),
+    "noise under a confident softmax": (
+        {"after": lambda logits: (100 * logits + 10 * torch.randn_like(logits)).softmax(1)},
+        "random",
+    ),
     "detached": ({"after": torch.Tensor.detach}, "no gradients"),
 }
 
@@ -110,7 +114,7 @@ def test_false_robustness_is_seen_through_and_named(mask, suite):
         report = eb.evaluate(toys.Wrapped(toys.cnn(), **options), images, labels, eps=EPS, suite=suite)
     assert report.clean_accuracy > 0.7
     assert report.robust_accuracy == 0
-    assert len(report.warnings) == 1
+    assert len(report.warnings) == 1 + ("under" in mask)
     assert (report.stages[0]["gradients"] > 0) == (mask != "detached")
 
 
@@ -126,11 +130,32 @@ def test_a_random_model_is_attacked_with_averaged_gradients():
     assert result.queries.tolist() == [60] * 4
 
 
-def test_a_sigmoid_output_is_cut_at_one_half():
+@pytest.mark.parametrize("fill", [-1e4, -1e9, torch.finfo().min, -torch.inf])
+@pytest.mark.parametrize("suite", ["fast", "autoattack"])
+def test_classes_that_are_masked_out_hide_nothing(fill, suite):
+    model = toys.Wrapped(toys.cnn(), after=lambda logits: logits.masked_fill(torch.arange(10) % 2 == 0, fill))
+    assert eb.evaluate(model, toys.pictures(10), eps=EPS, suite=suite).robust_accuracy == 0
+
+
+@pytest.mark.parametrize("call", [eb.attack, eb.evaluate, eb.train])
+def test_only_linf_has_a_default_budget(call):
+    with pytest.raises(eb.EpsballError, match="Give --eps"):
+        call(toys.cnn(), *toys.stripes(30), norm="l2")
+
+
+@pytest.mark.parametrize(
+    "squash",
+    [
+        lambda z: z.sigmoid().flatten(),
+        lambda z: z.sigmoid().clamp(1e-6, 1 - 1e-6),
+        lambda z: torch.cat([0 * z, z], 1).softmax(1)[:, 1],
+    ],
+)
+def test_a_single_probability_is_cut_at_one_half(squash):
     plain = toys.linear(1)
     images = toys.pictures(20, (3, 8, 8))
     labels = (plain(images)[:, 0] > 0).long()
-    report = eb.evaluate(nn.Sequential(plain, nn.Sigmoid(), nn.Flatten(0)), images, labels, eps="4/255")
+    report = eb.evaluate(toys.Wrapped(plain, after=squash), images, labels, eps="4/255")
     assert report.clean_accuracy == 1
     assert torch.equal(report.robust, eb.evaluate(plain, images, labels, eps="4/255").robust)
 

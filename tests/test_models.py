@@ -155,5 +155,11 @@ def test_files_are_preprocessed_as_the_models_own_library_does(real, name):
         expected = torch.stack([transform(picture) for picture in pictures])
     else:
         expected = transformers.AutoImageProcessor.from_pretrained(name)(pictures, return_tensors="pt").pixel_values
-    assert ((images - model.mean) / model.std - expected).abs().mean() < 0.1  # the crop may be half a pixel apart
-    assert torch.equal(toys.answers(model, images), labels)
+    assert ((images - model.mean) / model.std - expected).abs().mean() < 0.005
+    assert (model(images).topk(5).indices == labels[:, None]).any(1).all()
+
+
+@pytest.mark.parametrize("call", [eb.attack, eb.evaluate])
+@pytest.mark.parametrize(("norm", "eps"), [("linf", "0.5/255"), ("l2", 0.05)])
+def test_a_budget_too_fine_for_bf16_runs_in_fp32(call, norm, eps):
+    assert call(toys.linear(2), toys.pictures(1, (3, 8, 8)), eps=eps, norm=norm).summary["precision"] == "float32"

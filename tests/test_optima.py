@@ -52,9 +52,10 @@ def test_carlini_wagner_returns_the_smallest_change_whatever_the_budget():
     torch.testing.assert_close((result.images - images).flatten(1).norm(dim=1), distances, rtol=0.02, atol=1e-3)
 
 
-def test_carlini_wagner_survives_rounding_to_a_file(tmp_path):
-    images, labels = toys.problem(toys.cnn())
-    assert eb.attack(toys.cnn(), images, labels, "cw", eps=3, norm="l2", steps=300, out=tmp_path).success.all()
+@pytest.mark.parametrize(("name", "norm", "eps"), [("cw(steps=300)", "l2", 3), ("fab(steps=5)", "linf", "8/255")])
+def test_the_smallest_change_survives_rounding_to_a_file(tmp_path, name, norm, eps):
+    model, images = toys.linear(2, (3, 64, 64)), toys.pictures(20, (3, 64, 64))
+    assert eb.attack(model, images, None, name, eps=eps, norm=norm, out=tmp_path).success.all()
 
 
 @pytest.mark.parametrize("budget", [1, 2, 3])

@@ -113,4 +113,4 @@ def test_gradcam_agrees_on_pretrained_models(real, name, layer, reshape):
     images, _ = eb.dataset(real / "nips17", label_base=1, limit=2).tensors(model)
     maps = eb.gradcam(model, images)
     with GradCAM(model, [model.network.get_submodule(layer)], reshape) as peer:
-        np.testing.assert_allclose(maps, peer(images), atol=1e-3)
+        np.testing.assert_allclose(maps, peer(images, None), atol=1e-3)

@@ -169,7 +169,7 @@ def test_label_leaking_is_named():
 
 
 def test_awp_and_averaging_change_the_result_and_the_users_model_is_left_alone():
-    model = toys.untrained()
+    model = toys.cnn(3).train()
     before = eb.load(model).fingerprint()
     results = [
         train("pgd", model),
@@ -199,7 +199,9 @@ def test_the_papers_architectures_take_real_steps(name):
     model = eb.load(network, mean=0.45, std=0.25, size=224 if name == "vit_b_16" else 32)
     with mock.patch("epsball.api.training.before_and_after", side_effect=KeyboardInterrupt) as end:  # noqa: SIM117
         with mock.patch.object(watch, "multi_step_accuracy", return_value=0), pytest.raises(KeyboardInterrupt):
-            train("fast-fgsm", model, count=5, epochs=1, batch_size=2, validation=1, optimiser="sgd", learning_rate=1e-4)
+            train(
+                "fast-fgsm", model, count=7, epochs=1, batch_size=3, validation=1, optimiser="adamw", learning_rate=1e-5
+            )
     trainer = end.call_args.args[0]
     before, after = (trainer.weights[when] for when in ("before", "last"))
     first = next(key for key, value in before.items() if value.ndim == 4)
@@ -236,6 +238,32 @@ def test_the_output_folder_works_as_a_model_everywhere(cli, tmp_path):
     assert cli("train", tmp_path / "data", "--model", tmp_path / "m", "--out", tmp_path / "m", "--overwrite")[0] == 2
     assert cli("train", tmp_path / "data", "--model", UNTRAINED, "--out", tmp_path / "m")[0] == 2
     assert eb.load(tmp_path / "m").fingerprint() == model.fingerprint()
+
+
+def test_a_rerun_carries_on_only_if_it_is_the_same_job(tmp_path):
+    data = write_folders(tmp_path / "data")
+    options = {"epochs": 1, "eps": 0.5, "out": data / "eps=0.5"}
+    first = eb.train(UNTRAINED, data, **options).model
+    assert eb.train(UNTRAINED, data, **options).model.fingerprint() == first.fingerprint()
+    smooth = toys.untrained()
+    smooth[3] = torch.nn.SiLU()
+    for other in (eb.load(UNTRAINED, std=0.5), smooth):
+        with pytest.raises(eb.EpsballError, match="different job"):
+            eb.train(other, data, **options)
+    assert eb.load(str(data / "eps=0.5")).fingerprint() == first.fingerprint()
+
+
+def test_other_classes_of_the_same_number_get_their_own_names(tmp_path):
+    model = eb.load(toys.cnn(3), class_names=["x", "y", "z"])
+    assert eb.train(model, write_folders(tmp_path), epochs=1, eps=0.5).model.class_names == ("ant", "bee", "cat")
+
+
+def test_a_model_that_rounds_its_input_is_still_attacked_in_training():
+    rounding = toys.Wrapped(toys.cnn(), before=lambda images: (images * 255).round() / 255)
+    with mock.patch.object(loop, "learn", side_effect=loop.learn) as spy:
+        train("clean(epochs=1),fgsm", rounding)
+    last = spy.call_args.args[2]
+    assert (last.adversarial != last.clean).float().mean() > 0.9
 
 
 def test_a_module_from_memory_loads_with_the_folder_as_weights(tmp_path):

@@ -1,7 +1,7 @@
 """What an attack wants, and the per-image losses that it maximises to get there."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
@@ -25,7 +25,8 @@ class Goal:
     """For a loss that measures change, as in TRADES."""
 
     def to(self, device: torch.device) -> "Goal":
-        return replace(self, **{name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)})
+        targets, logits = (None if value is None else value.to(device) for value in (self.targets, self.clean_logits))
+        return Goal(self.labels.to(device), targets, self.any_class, logits)
 
     def margin(self, logits: Tensor) -> Tensor:
         """In units of logits: positive where the goal is reached, and elsewhere minus the gap that is left."""

@@ -17,6 +17,7 @@ from epsball.data.folders import RESULT_MARKER
 from epsball.evaluation.gallery import Example
 from epsball.files import write_atomically
 from epsball.messages import EpsballError, note, require, some_of
+from epsball.models.trained import CARD
 
 FORMAT_VERSION = 1
 
@@ -33,50 +34,55 @@ def writing(
     The `lasting` files are written in place by the job, and are kept for it if it is the same one.
     """
     job = json.loads(json.dumps({"format_version": FORMAT_VERSION, **job}))
-    same_job = _check_safe(folder, job, data, overwrite, (*_ENTRIES, *lasting))
+    owned, same_job = _check_safe(folder, job, data, overwrite, (*_ENTRIES, *lasting))
     scratch, is_new = folder / ".unfinished", not folder.exists()
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir(parents=True)
 
-    def take_over(names: Sequence[str]) -> None:
-        for name in names:
+    def take_over(removed: Sequence[str], entries: Sequence[str]) -> None:
+        for name in removed:
             if (folder / name).exists():
                 (folder / name).rename(scratch / f"replaced-{name}")
-        write_atomically(folder / RESULT_MARKER, json.dumps(job, indent=1).encode())
+        write_atomically(folder / RESULT_MARKER, json.dumps(job | {"entries": entries}, indent=1).encode())
 
     try:
         if lasting and not same_job:
-            take_over((*_ENTRIES, *lasting))
+            take_over(owned, lasting)
         yield scratch
-        take_over(_ENTRIES)
-        for name in _ENTRIES:
-            if (scratch / name).exists():
-                (scratch / name).rename(folder / name)
+        written = [name for name in _ENTRIES if (scratch / name).exists()]
+        # A trained model outlives another kind of job that is told to overwrite its report.
+        kept = [name for name in dict.fromkeys([*owned, *lasting]) if name not in _ENTRIES]
+        take_over([name for name in owned if name in _ENTRIES], [*kept, *written])
+        for name in written:
+            (scratch / name).rename(folder / name)
     finally:
         shutil.rmtree(scratch)
         if is_new and not any(folder.iterdir()):
             folder.rmdir()
 
 
-def _check_safe(folder: Path, job: dict[str, Any], data: Dataset, overwrite: bool, entries: Sequence[str]) -> bool:
-    """Raises if writing would lose anything unasked. Returns whether the folder holds files of the same job."""
+def _check_safe(
+    folder: Path, job: dict[str, Any], data: Dataset, overwrite: bool, entries: Sequence[str]
+) -> tuple[list[str], bool]:
+    """Raises if writing would lose anything unasked. Returns what an earlier job wrote, and whether it was this one."""
     require(not folder.is_file(), f"{folder} is a file. Give a folder as --out.")
     if data.path is not None:
         source, place = data.path.resolve(), folder.resolve()
         inside = source == place or any(source.is_relative_to(place / name) for name in entries)
         require(not inside, f"Results in {folder} would mix with or replace the input. Choose another --out.")
-    present = [name for name in entries if (folder / name).exists()]
-    if not present:
-        return False
     marker = folder / RESULT_MARKER
-    require(marker.is_file(), f"{folder} holds {some_of(present)}, which epsball did not write. Choose another --out.")
-    same_job = bool(json.loads(marker.read_bytes()) == job)
+    earlier = json.loads(marker.read_bytes()) if marker.is_file() else {}
+    listed = earlier.pop("entries", [])
+    owned = [path.name for path in folder.glob("*") if path.name in listed]
+    foreign = [name for name in entries if (folder / name).exists() and name not in owned]
+    require(not foreign, f"{folder} holds {some_of(foreign)}, which is no result of epsball's. Choose another --out.")
     require(
-        same_job or overwrite, f"{folder} holds a different job's result. Choose another --out, or give --overwrite."
+        earlier == job or overwrite or not set(owned) - {CARD},  # a card alone is a run that finished no epoch
+        f"{folder} holds a different job's result. Choose another --out, or give --overwrite.",
     )
-    if (folder / "summary.json").exists():
+    if "summary.json" in owned:
         note(f"This run replaces the result in {folder}.")
-    return same_job
+    return owned, earlier == job
 
 
 def png_names(data: Dataset) -> dict[int, str]:

@@ -11,7 +11,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from epsball.messages import EpsballError, require, unknown
+from epsball.messages import require, unknown
 from epsball.rng import Rng
 from epsball.rows import normalised, norms, per_image
 
@@ -60,6 +60,10 @@ class Threat(ABC):
     @abstractmethod
     def to_8_bits(self, images: Tensor, clean: Tensor) -> Tensor:
         """The images rounded to whole levels, still inside the ball. `clean` must be at whole levels."""
+
+    def is_finer_than_a_level(self, values: int) -> bool:
+        """Whether an image of this many values typically changes by less than bf16 can resolve."""
+        return self.eps * LEVELS < 1 - 1e-6
 
     def for_8_bits(self) -> "Threat":
         """The part of this threat that a saved file can hold."""
@@ -125,6 +129,9 @@ class L2(Threat):
         heading = normalised(rng.at("heading").normal(*clean.shape[1:]).to(clean.dtype), 2)
         return heading * per_image(rng.at("radius").uniform().to(clean.dtype) * self.eps)
 
+    def is_finer_than_a_level(self, values: int) -> bool:
+        return self.eps * LEVELS < math.sqrt(values)
+
     def to_8_bits(self, images: Tensor, clean: Tensor) -> Tensor:
         # Rounding may lengthen a small change or erase it, so look for the largest multiple that still fits.
         change = images - clean
@@ -173,11 +180,10 @@ def to_levels(images: Tensor) -> Tensor:
 THREATS: dict[str, Callable[[float], Threat]] = {"linf": Linf, "l2": L2, "l0": L0}
 
 
-def parse_threat(eps: Amount, norm: str) -> Threat:
+def parse_threat(eps: Amount | None, norm: str, linf_default: float = 8 / 255) -> Threat:
     spelled = str(norm).lower().replace("-", "").replace("_", "").strip()
     name = spelled if spelled.startswith("l") else f"l{spelled}"
     if name not in THREATS:
         raise unknown("norm", norm, THREATS)
-    if isinstance(eps, bool):
-        raise EpsballError(f"eps must be a number, not {eps}.")
-    return THREATS[name](parse_amount(eps, "eps"))
+    require(eps is not None or name == "linf", f"Give --eps for {name}: a fitting budget depends on the images' size.")
+    return THREATS[name](linf_default if eps is None else parse_amount(eps, "eps"))

@@ -54,7 +54,7 @@ def attack(
     labels: Any = None,
     attack: str | Attack = "mim",
     *,
-    eps: Amount = "8/255",
+    eps: Amount | None = None,
     norm: str = "linf",
     steps: int | None = None,
     step_size: Amount | None = None,
@@ -72,7 +72,9 @@ def attack(
     """Makes an adversarial version of each image for one model.
 
     `images` is a tensor (uint8, or floats in [0, 1]), a path, or an `epsball.dataset`. Without labels, the model's
-    clean predictions serve. `targets` is a class, one class per image, "least-likely", or "table" for the data's own
+    clean predictions serve. Under linf, `eps` defaults to 8/255.
+
+    `targets` is a class, one class per image, "least-likely", or "table" for the data's own
     target column. With `out`, the images, tables and report are written there. Images that come from files or go to
     files are rounded to 8 bits. With `keep_images=False`, memory does not grow with their number.
     """
@@ -105,8 +107,8 @@ def attack(
         rates["robust_accuracy"] = share(robust, len(rows))
         result = job.finish(summary | rates | {"interval": wilson(robust, len(rows))}, rows, work.examples)
         success = torch.tensor(rows.success.to_numpy(bool), device=given.device)
-        queries = torch.tensor(rows.queries.to_numpy(int))
-        return AttackResult(*vars(result).values(), torch.cat(kept), success, queries, work.attacks[0], **rates)
+        per_image = {"images": torch.cat(kept), "success": success, "queries": torch.tensor(rows.queries.to_numpy(int))}
+        return AttackResult(**vars(result), **per_image, attack=work.attacks[0], **rates)
 
 
 def transfer(
@@ -116,7 +118,7 @@ def transfer(
     labels: Any = None,
     attacks: str | Attack | Sequence[str | Attack] = "mim",
     *,
-    eps: Amount = "16/255",
+    eps: Amount | None = None,
     norm: str = "linf",
     steps: int | None = None,
     step_size: Amount | None = None,
@@ -134,11 +136,11 @@ def transfer(
     """Runs every attack on every source model, and scores the images on every target model.
 
     `aim` makes the attacks targeted, and takes what `attack` takes as `targets`. `only_correct` keeps just the
-    images that every model gets right. The result's `cells` hold the fooling rates.
+    images that every model gets right. Under linf, `eps` defaults to 16/255. The result's `cells` hold the rates.
     """
     settings = Settings(seed, batch_size, precision, device, allow_low_accuracy)
     with running("transfer", settings) as job:
-        threat, parsed = parse_threat(eps, norm), _attacks(several(attacks), steps, step_size)
+        threat, parsed = parse_threat(eps, norm, 16 / 255), _attacks(several(attacks), steps, step_size)
         data = dataset(images, labels)
         from_, to = _models(several(sources), several(targets))
         rounds = data.path is not None

@@ -39,7 +39,7 @@ def evaluate(
     images: Any,
     labels: Any = None,
     *,
-    eps: Amount | Sequence[Amount] = "8/255",
+    eps: Amount | Sequence[Amount] | None = None,
     norm: str = "linf",
     suite: str = "fast",
     seed: int = 0,

@@ -1,5 +1,6 @@
 """`train`."""
 
+import hashlib
 from dataclasses import asdict, dataclass, field, replace
 from os import PathLike
 from typing import Any
@@ -115,13 +116,8 @@ def train(
         trainer = Trainer(adapted, plan, Material(real, checked, drawn, teacher), precision)
 
         identity = {"plan": describe(plan), "held_out": held_out, "generated": extra and data_fingerprint(extra)}
-        # Fresh weights differ each time that they are made, and a resumed run replaces them anyway.
-        starting = trainee.origin if adapted.fresh else trainee.fingerprint()
         models = [trainee] if teacher is None else [trainee, teacher]
-        identity |= {
-            "models": [starting, teacher and teacher.fingerprint()],
-            "framing": repr((trainee.framing, trainee.size)),
-        }
+        identity["models"] = [_starting_point(trainee, adapted.fresh), teacher and teacher.fingerprint()]
         folder = job.write_to(out, overwrite, data, models, lasting=checkpoints.FILES, **identity)
         if folder is not None:
             trained.write_card(folder, trainee)
@@ -139,8 +135,19 @@ def train(
             summary["generated_accuracy"] = watch.accuracy(trainer.surrogate_of(best), own, None, threat, seed)
         job.record(data, [best, *models[1:]])
         result = job.finish(summary, rows, examples)
-        figures = (summary[name] for name in ("clean_accuracy", "robust_accuracy", "interval", "history"))
-        return Training(*vars(result).values(), best, *figures)
+        figures = {name: summary[name] for name in ("clean_accuracy", "robust_accuracy", "interval", "history")}
+        return Training(**vars(result), model=best, **figures)
+
+
+def _starting_point(model: Model, fresh: bool) -> str:
+    """Fresh weights differ each time that they are made, and a resumed run replaces them anyway."""
+    preprocessing = (
+        model.framing,
+        model.size,
+        model.class_names,
+        *(v is None or v.tolist() for v in (model.mean, model.std)),
+    )
+    return hashlib.sha256(repr((model, preprocessing, fresh or model.fingerprint())).encode()).hexdigest()[:16]
 
 
 def _spread(data: Dataset, limit: int) -> Dataset:

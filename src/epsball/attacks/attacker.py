@@ -11,6 +11,7 @@ from epsball.attacks.driver import Outcome, Patience, run
 from epsball.attacks.problem import Problem, Tally
 from epsball.losses import Goal, rivals
 from epsball.messages import require, warn
+from epsball.models.classifier import magnitude
 from epsball.models.surrogate import Surrogate
 from epsball.progress import Advance, ignore
 from epsball.rng import Rng
@@ -99,13 +100,14 @@ class Attacker:
             for growth in (1.1, 1.2, 1.5, 2, 100):
                 failed = ~self._confirm(outcome.images, problem)
                 outcome.images[failed] = problem.project(problem.clean.lerp(outcome.images, growth))[failed]
+            outcome = replace(outcome, solved=self._confirm(outcome.images, problem))
         return replace(outcome, images=self.threat.to_8_bits(outcome.images, problem.clean))
 
     def _confirm(self, images: Tensor, problem: Problem) -> Tensor:
         scores = self.surrogate.classifier.verdict(
             self.threat.to_8_bits(images, problem.clean) if self.rounds else images
         )
-        return problem.goal.margin(scores) > _DECISIVE * scores.nan_to_num(neginf=0).abs().amax(1)
+        return problem.goal.margin(scores) > _DECISIVE * magnitude(scores)
 
 
 def pool_size(example: Tensor, batch_size: int) -> int:

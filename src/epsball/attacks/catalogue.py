@@ -77,7 +77,7 @@ def parse_attack(attack: str | Attack) -> Attack:
         require(first not in MODIFIERS, f"{first} is a modifier. Start with a base attack, as in 'mim+{first}'.")
         raise unknown("attack", first, BASES)
     base = BASES[first]
-    cascade = {key: options.pop(key) for key in ("restarts", "rivals") if key in options}
+    cascade: dict[str, str] = {key: options.pop(key) for key in ("restarts", "rivals") if key in options}
     built = configured(base.attack, first, cascade)
     built = replace(built, search=configured(built.search, first, options), name=first)
     modifiers = [*((implied, {}) for implied in base.modifiers), *rest]

@@ -30,6 +30,7 @@ class Fab(Search[FabState]):
     steps: int = 100
 
     needs_exact_scores: ClassVar[bool] = True
+    minimises_distance: ClassVar[bool] = True
 
     def init(self, problem: Problem) -> FabState:
         clean = problem.clean

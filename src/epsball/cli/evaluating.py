@@ -14,7 +14,9 @@ from epsball.messages import require
 def evaluate(
     data: o.Data,
     model: o.ModelName,
-    eps: Annotated[list[str] | None, Option(help="The budget; default 8/255. Give several for a curve.")] = None,
+    eps: Annotated[
+        list[str] | None, Option(help="The budget; under linf, 8/255 by default. Give several for a curve.")
+    ] = None,
     suite: Annotated[str, Option(help="fast, or autoattack for the standard four attacks.")] = "fast",
     out: o.Out = None,
     norm: o.Norm = "linf",
@@ -46,7 +48,7 @@ def evaluate(
     result = eb.evaluate(
         o.load_model(model, weights, mean, std, size, classes),
         images,
-        eps=eps or "8/255",
+        eps=eps or None,
         norm=norm,
         suite=suite,
         seed=seed,

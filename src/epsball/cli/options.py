@@ -26,7 +26,9 @@ Std = Annotated[str | None, Option(help="The model's normalisation, such as 0.22
 Size = Annotated[str | None, Option(help="The model's input size, such as 224 or 128x192.")]
 Classes = Annotated[Path | None, Option(help="A text file with the model's class names in order, one a line.")]
 
-Eps = Annotated[str, Option(help="The budget, in pixels from 0 to 1.")]
+Eps = Annotated[
+    str | None, Option(help="The budget, in pixels from 0 to 1. Under linf: 8/255, or 16/255 for transfer.")
+]
 Norm = Annotated[str, Option(help="linf or l2, or l0 for jsma.")]
 Seed = Annotated[int, Option(help="The same seed gives each image the same random draws.")]
 BatchSize = Annotated[int | None, Option(help="Images per pass. Default: chosen for the model and device.")]

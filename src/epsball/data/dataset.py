@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,14 @@ class Dataset:
     def subset(self, skip: int = 0, limit: int | None = None) -> "Dataset":
         require(skip >= 0 and (limit is None or limit > 0), "--skip must be at least 0, and --limit at least 1.")
         require(skip == 0 or skip < len(self), f"Skipping {skip} images leaves none of the {len(self)}.")
-        return replace(self, rows=self.rows[skip:][:limit])
+        if self.path is None or self.labels is None or (skip, limit) == (0, None):
+            return replace(self, rows=self.rows[skip:][:limit])
+        runs = [list(run) for _, run in groupby(self.rows, self.labels.__getitem__)]
+        if len(runs) > len({self.labels[run[0]] for run in runs}):
+            return replace(self, rows=self.rows[skip:][:limit])
+        # The files are sorted by class, so their first rows would all be of one. Take from each class in turn.
+        in_turn = [row for turn in zip_longest(*runs) for row in turn if row is not None]
+        return replace(self, rows=sorted(in_turn[skip:][:limit]))
 
     def tensors(self, model: Any = None) -> tuple[Tensor, Tensor | None]:
         """All the images as floats in [0, 1], framed for a model from `epsball.load`, and their numeric labels."""

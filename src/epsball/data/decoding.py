@@ -1,6 +1,8 @@
 """From a picture file to the pixels that a viewer shows, framed for a model."""
 
 import io
+import math
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -51,10 +53,14 @@ def _framed(picture: Image.Image, framing: Framing) -> Image.Image:
     if framing.size is None or picture.size[::-1] == framing.size:
         return picture
     height, width = framing.size
-    across, down = (side / full for side, full in zip((width, height), picture.size, strict=True))
+    # The whole picture's size if it were resized before the crop, in whole pixels as timm and torchvision have it.
+    full_height, full_width = (math.floor(side / framing.crop_fraction + 1e-6) for side in framing.size)
     if not framing.squash:
-        across = down = max(across, down)
-    kept_width, kept_height = width / across * framing.crop_fraction, height / down * framing.crop_fraction
-    left, top = max((picture.width - kept_width) / 2, 0), max((picture.height - kept_height) / 2, 0)
-    box = (left, top, picture.width - left, picture.height - top)
+        full_height, full_width = (
+            max(full_height, full_width * picture.height // picture.width),
+            max(full_width, full_height * picture.width // picture.height),
+        )
+    left, top = round((full_width - width) / 2), round((full_height - height) / 2)
+    across, down = Fraction(picture.width, full_width), Fraction(picture.height, full_height)
+    box = (float(left * across), float(top * down), float((left + width) * across), float((top + height) * down))
     return picture.resize((width, height), Image.Resampling[framing.interpolation.upper()], box)

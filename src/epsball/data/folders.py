@@ -17,6 +17,12 @@ def is_clutter(name: str) -> bool:
     return name.startswith((".", "~$")) or name == "__MACOSX"
 
 
+def subfolders(folder: Path) -> list[Path]:
+    """Those that may hold data."""
+    entries = (entry for entry in sorted(folder.glob("*")) if entry.is_dir() and not is_clutter(entry.name))
+    return [entry for entry in entries if not (entry / RESULT_MARKER).exists()]
+
+
 def image_names(folder: Path) -> list[str]:
     """Every image below a folder, as sorted relative paths with forward slashes."""
     names = []
@@ -54,7 +60,6 @@ def from_folder(folder: Path) -> Dataset:
 def training_classes(folder: Path) -> list[str]:
     """Class names in the order that training on folders gives them. A test split may lack some of its neighbour's."""
     own, trained = (
-        sorted(entry.name for entry in place.glob("*") if entry.is_dir() and not is_clutter(entry.name))
-        for place in (folder, folder.resolve().parent / "train")
+        [entry.name for entry in subfolders(place)] for place in (folder, folder.resolve().parent / "train")
     )
     return trained if set(own) <= set(trained) else own

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from epsball.data.dataset import Dataset, from_tensors, whole_numbers
-from epsball.data.folders import from_files, from_folder, is_clutter
+from epsball.data.folders import from_files, from_folder, subfolders
 from epsball.data.parquet import from_parquet, parquet_files
-from epsball.data.splits import SPLITS, by_split, choose_split
+from epsball.data.splits import SPLITS, by_split, choose_split, is_split
 from epsball.data.tables import find_table, from_table
 from epsball.messages import require
 
@@ -42,30 +42,38 @@ def dataset(
         given = dict(zip(data.rows, whole_numbers(labels, len(data), "labels"), strict=True))
         data = replace(data, labels=[given.get(row, 0) for row in range(len(data.names))], label_base=0)
     if label_base is not None:
-        data = replace(data, label_base=label_base)
+        test = data.test
+        data = replace(data, label_base=label_base, test=test and (lambda: replace(test(), label_base=label_base)))
     return data.subset(skip, limit)
 
 
 def _from_path(path: Path, table: Path | None, split: str | None, preferred: str) -> Dataset:
     require(path.exists(), f"There is no file or folder at {path}.")
-    if path.suffix.lower() in (".csv", ".tsv") and path.is_file():
-        return from_table(path, path.parent)
-    if table is not None:
-        data = from_table(table, path if path.is_dir() else path.parent)
-        if path.is_dir():
-            return data
-        rows = [row for row in data.rows if path == data.source.paths[row]]  # type: ignore[attr-defined]
-        require(bool(rows), f"{table} does not list {path.name}.")
-        return replace(data, rows=rows)
     if path.is_file():
-        return from_parquet([path]) if path.suffix.lower() == ".parquet" else from_files(path.parent, [path.name])
-    if files := parquet_files(path):
+        if path.suffix.lower() in (".csv", ".tsv"):
+            return _from_path(path.parent, path, split, preferred)
+        if path.suffix.lower() == ".parquet":
+            return from_parquet([path])
+        return from_files(path.parent, [path.name]) if table is None else _listed_image(path, table)
+    if table is None and (files := parquet_files(path)):
         return _from_split(by_split(files, split), split, preferred, from_parquet)
-    table = find_table(path)
-    folders = {entry.name: [entry] for entry in path.iterdir() if entry.is_dir() and not is_clutter(entry.name)}
-    if split is not None or (table is None and folders and set(folders) <= set(SPLITS)):
+    if table := table or find_table(path):
+        data = from_table(table, path)
+        parts = by_split([Path(name) for name in data.names], split, by_folder=True)
+        if split is None and not is_split(parts):
+            return data
+        rows = {Path(name): row for row, name in enumerate(data.names)}
+        return _from_split(parts, split, preferred, lambda names: replace(data, rows=[rows[name] for name in names]))
+    folders = {entry.name.lower(): [entry] for entry in subfolders(path)}
+    if split is not None or is_split(folders):
         return _from_split(folders, split, preferred, lambda found: _from_path(found[0], None, None, preferred))
-    return from_folder(path) if table is None else from_table(table, path)
+    return from_folder(path)
+
+
+def _listed_image(path: Path, table: Path) -> Dataset:
+    data = from_table(table, path.parent)
+    require(path.name in data.names, f"{table} does not list {path.name}.")
+    return replace(data, rows=[data.names.index(path.name)])
 
 
 def _from_split(

@@ -1,7 +1,7 @@
 """Choosing among a data set's training, validation and test parts."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from epsball.messages import note, unknown
@@ -9,13 +9,21 @@ from epsball.messages import note, unknown
 SPLITS = ("test", "validation", "valid", "val", "train")
 
 
-def by_split(files: Sequence[Path], wanted: str | None) -> dict[str, list[Path]]:
-    """Files by the split that their name or folder mentions."""
+def by_split(files: Sequence[Path], wanted: str | None, by_folder: bool = False) -> dict[str, list[Path]]:
+    """Files by the split that their name or folder mentions, or with `by_folder`, that their top folder is."""
     splits: dict[str, list[Path]] = {}
     for path in files:
-        words = [*re.split(r"[\W_]", path.stem.lower()), path.parent.name.lower()]
+        words = (
+            [path.parts[0].lower()] if by_folder else [*re.split(r"[\W_]", path.stem.lower()), path.parent.name.lower()]
+        )
         splits.setdefault(next((word for word in words if word in (*SPLITS, wanted)), "other"), []).append(path)
     return splits
+
+
+def is_split(names: Collection[str]) -> bool:
+    """Whether folders are splits and not classes. A single "train" among others is the kind that runs on rails."""
+    known = sum(name in SPLITS for name in names)
+    return known >= 2 or known == len(names) > 0
 
 
 def choose_split(splits: dict[str, list[Path]], wanted: str | None, preferred: str) -> list[Path]:
@@ -23,6 +31,6 @@ def choose_split(splits: dict[str, list[Path]], wanted: str | None, preferred: s
         wanted = next(name for name in (preferred, *SPLITS, "other") if name in splits)
         if len(splits) > 1:
             note(f"Using the {wanted} split. Choose another with --split.")
-    if wanted not in splits:
+    if (wanted := wanted.lower()) not in splits:
         raise unknown("split", wanted, splits)
     return splits[wanted]

@@ -26,28 +26,29 @@ _MOST_RESTARTS, _FRUITLESS_RESTARTS = 10, 2
 
 def gradient_stages(siege: Siege, threat: Threat) -> Tensor:
     """Returns the smallest gap that is left for each image."""
+    quick = siege.quick(threat)
     siege.begin("APGD-CE, 10 steps", threat)
     untargeted = torch.full((len(siege.samples),), torch.inf)
     survivors = siege.survivors()
-    untargeted[survivors] = -siege.attack(parse_attack("apgd(steps=10)"), siege.quick, survivors)
+    untargeted[survivors] = -siege.attack(parse_attack("apgd(steps=10)"), quick, survivors)
 
     siege.begin("Rank the targets", threat)
-    gaps = _rank_targets(siege, untargeted)
+    gaps = _rank_targets(siege, quick, untargeted)
     pairs = _Pairs(siege, siege.gaps.clamp_min(1e-12), siege.rivals, gaps)
     anywhere = _Pairs(siege, pairs.clean_gaps[:, :1], None, untargeted[:, None])
 
     siege.begin("APGD-T", threat)
-    pairs.sweep(parse_attack("apgd-dlr"), siege.quick)
+    pairs.sweep(parse_attack("apgd-dlr"), quick)
     siege.begin("APGD-CE", threat)
     anywhere.gaps = torch.minimum(anywhere.gaps, pairs.gaps.amin(1, keepdim=True))
-    anywhere.sweep(parse_attack("apgd"), siege.quick)
+    anywhere.sweep(parse_attack("apgd"), quick)
 
     # On a rugged loss each restart breaks a few more. On a smooth one, few pairs are close enough to be retried.
     stage, retry, fruitless = siege.begin("Restarts on close calls", threat), parse_attack("apgd+margin"), 0
     pairs.most_closed = max(pairs.most_closed or 0, anywhere.most_closed or 0)
     for _ in range(_MOST_RESTARTS):
         found = stage.found
-        pairs.sweep(retry, siege.quick, best_only=True)
+        pairs.sweep(retry, quick, best_only=True)
         fruitless = 0 if stage.found > found else fruitless + 1
         if fruitless == _FRUITLESS_RESTARTS:
             break
@@ -56,7 +57,7 @@ def gradient_stages(siege: Siege, threat: Threat) -> Tensor:
     return torch.minimum(anywhere.gaps[:, 0], pairs.gaps.amin(1))
 
 
-def _rank_targets(siege: Siege, untargeted: Tensor) -> Tensor:
+def _rank_targets(siege: Siege, quick: Surrogate, untargeted: Tensor) -> Tensor:
     """Gaps after a short attack on each rival in turn. A rival beyond the image's reach keeps an infinite gap."""
     gaps = torch.full_like(siege.gaps, torch.inf)
     reach = siege.gaps[:, 0] - untargeted
@@ -66,7 +67,7 @@ def _rank_targets(siege: Siege, untargeted: Tensor) -> Tensor:
             :, 0
         ]
         attack = parse_attack("apgd(steps=10)+margin")
-        gaps[rows, rank] = -siege.attack(attack, siege.quick, rows, siege.rivals[rows, rank])
+        gaps[rows, rank] = -siege.attack(attack, quick, rows, siege.rivals[rows, rank])
         reach[rows] = torch.maximum(reach[rows], (clean_gaps - gaps[:, rank])[rows])
     return gaps
 

@@ -46,7 +46,9 @@ class Illustrator:
 
     def _cams(self, pair: Tensor, label: int) -> dict[str, Tensor]:
         try:
-            maps = self._gradcam(self._classifier.place(pair), torch.tensor([label, label], device=pair.device))
+            maps = self._gradcam(
+                self._classifier.place(pair), torch.tensor([label, label], device=self._classifier.device)
+            )
         except (EpsballError, RuntimeError):  # not every model has a grid of features, or gradients
             return {}
         return {"clean_cam": maps[:1], "adversarial_cam": maps[1:]}

@@ -71,16 +71,18 @@ class Robustness:
             "curve": curve,
             "classes": classes,
             "stages": [asdict(stage) for stage in siege.stages if stage.queries],
-            **provenance(self._threats[-1], siege.settings, siege.exact if strict else siege.quick),
+            **provenance(self._threats[-1], siege.settings, siege.exact if strict else siege.quick(self._threats[-1])),
         }
 
     def _found(self, positions: Tensor, clean: Tensor, adversarial: Tensor, stage: Stage) -> None:
         self._distances[positions] = self._threats[0].distance(adversarial, clean).float().cpu()
         if self._keep is not None:
             self._keep(positions, adversarial)
+        if self._illustrate is None:
+            return
         shown = sum(example.captions["attack"] == stage.name for example in self.examples)
         room = min(_SHOWN_IMAGES - len(self.examples), _SHOWN_PER_STAGE - shown, len(positions))
-        for row in range(room) if self._illustrate else ():
+        for row in range(room):
             label, classifier = int(self._siege.labels[positions[row]]), self.samples.classifier
             answers = (label, int(classifier.predict(adversarial[row : row + 1])))
             captions = {

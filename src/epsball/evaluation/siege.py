@@ -63,9 +63,13 @@ class Siege:
         self.stages: list[Stage] = []
         self._calls = 0
 
+    def quick(self, threat: Threat) -> Surrogate:
+        precision, delicate = self.settings.precision, threat.is_finer_than_a_level(self.classifier.example.numel())
+        return self.exact if precision == "fp32" or (precision == "auto" and delicate) else self._tuned
+
     @cached_property
-    def quick(self) -> Surrogate:
-        return self.exact if self.settings.precision == "fp32" else Surrogate(self.classifier, self.settings.precision)
+    def _tuned(self) -> Surrogate:
+        return Surrogate(self.classifier, self.settings.precision)
 
     @cached_property
     def exact(self) -> Surrogate:

@@ -13,7 +13,7 @@ Suite = Callable[[Siege, Threat], None]
 
 
 def fast(siege: Siege, threat: Threat) -> None:
-    if not siege.quick.differentiable:
+    if not siege.quick(threat).differentiable:
         _without_gradients(siege, threat)
         return
     gaps = gradient_stages(siege, threat)
@@ -22,7 +22,7 @@ def fast(siege: Siege, threat: Threat) -> None:
 
 def autoattack(siege: Siege, threat: Threat) -> None:
     """The standard suite of Croce and Hein (2020). It runs in fp32 unless another precision is asked for."""
-    surrogate = siege.exact if siege.settings.precision == "auto" else siege.quick
+    surrogate = siege.exact if siege.settings.precision == "auto" else siege.quick(threat)
     if not surrogate.differentiable:
         _without_gradients(siege, threat)
         return

@@ -116,7 +116,7 @@ class Transfer:
 
     def _companion(self, model: Model) -> Classifier:
         first = self._samples.classifier
-        classifier = Classifier(model, first.examples, first.device, self._settings.batch_size)
+        classifier = Classifier(model, first.examples, self._settings.device, self._settings.batch_size)
         require(
             classifier.classes == first.classes,
             f"{model.name} has {classifier.classes} classes and {first.model.name} has {first.classes}. "
@@ -126,7 +126,8 @@ class Transfer:
 
     def _attacker(self, source: Model, attack: Attack) -> Attacker:
         plan, precision = self._plan, self._settings.precision
-        precision = "fp32" if precision == "auto" and attack.search.needs_exact_scores else precision
+        delicate = attack.search.needs_exact_scores or plan.threat.is_finer_than_a_level(self.image_shape.numel())
+        precision = "fp32" if precision == "auto" and delicate else precision
         if (source, precision) not in self._surrogates:
             self._surrogates[source, precision] = Surrogate(self._classifiers[source], precision)
         surrogate = self._surrogates[source, precision]

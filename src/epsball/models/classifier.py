@@ -57,18 +57,21 @@ class Classifier:
                 f"{model.name} cannot classify images of shape {tuple(example.shape[1:])}: {first_line(error)} "
                 "If it needs another size, give --size."
             ) from error
-        require(not scores.isnan().any(), f"{model.name} returns NaN for clean images. Check its weights.")
+        require(
+            not scores.isnan().any(),
+            f"{model.name} returns NaN for clean images. Check its weights, or in training, lower --learning-rate.",
+        )
         self.folds, self.head = trace.folds(), trace.head
         self.classes = max(2, scores.shape[1])
         fitting = _VALUES_PER_PASS.get(self.device.type, 2**24) / max(trace.widest, self.example.numel())
         self.batch_size = batch_size or min(max(2 ** int(math.log2(fitting)), 4), 512)
 
         drew = self.device.type != "cpu" or not torch.equal(random_state, torch.get_rng_state())
-        self._routes = self._checked_routes(scores)
-        repeats = 8 if drew else int(not self._routes)  # routes that reproduced the scores were a repeat already
-        self.random = any(not agree(self._scores(self.example), scores) for _ in range(repeats))
         self.probabilities = self._are_probabilities(scores)
         self.example_logits = self.logits(self.example) if self.probabilities else self._as_logits(scores)
+        self._routes = self._checked_routes()
+        repeats = 8 if drew else int(not self._routes)  # routes that reproduced the logits were a repeat already
+        self.random = any(not agree(self.logits(self.example), self.example_logits) for _ in range(repeats))
         self._warn_of_false_robustness()
 
     def place(self, images: Tensor) -> Tensor:
@@ -126,13 +129,13 @@ class Classifier:
     def _as_logits(scores: Tensor) -> Tensor:
         return scores if scores.shape[1] > 1 else torch.cat([torch.zeros_like(scores), scores], 1)
 
-    def _checked_routes(self, scores: Tensor) -> tuple[Routes, ...]:
+    def _checked_routes(self) -> tuple[Routes, ...]:
         """The faster fp32 kernels, if they give this model's own answer. Nothing is folded for a verdict."""
         if not kernels.available(self.device, self.dtype) or not isinstance(self.model.network, nn.Module):
             return ()
         routes = Routes(self.dtype)
         try:
-            return (routes,) if agree(self._scores(self.example, routes), scores) else ()
+            return (routes,) if agree(self.logits(self.example, routes), self.example_logits) else ()
         except RuntimeError:
             return ()
 
@@ -142,14 +145,9 @@ class Classifier:
         if scores.shape[1] > 1:
             return bool(((scores.sum(1) - 1).abs() < 1e-2).all())
         # A single logit can lie in [0, 1] by chance, so see whether it stays there on extreme inputs.
-        unsquash = Unsquash()
         extremes = torch.cat([self.example * 0, self.example * 0 + 1, 1 - self.example, self.example.round()])
-        scores = self._scores(extremes, unsquash)
-        visible = isinstance(self.model.network, nn.Module) and not isinstance(
-            self.model.network, torch.jit.ScriptModule
-        )
-        bounded = bool(((scores >= 0) & (scores <= 1)).all())
-        return unsquash.logits_behind(scores) is not None or (bounded and not visible)
+        scores = self._scores(extremes)
+        return bool(((scores >= 0) & (scores <= 1)).all())
 
     def _warn_of_false_robustness(self) -> None:
         name = self.model.name
@@ -169,12 +167,21 @@ class Classifier:
             )
 
 
-def agree(scores: Tensor, reference: Tensor, tolerance: float = 1e-4) -> bool:
-    """Whether scores match a reference to within a share of its largest value."""
-    scores, reference = scores.nan_to_num(neginf=0), reference.nan_to_num(neginf=0)
-    return scores.shape == reference.shape and bool(
-        (scores - reference).abs().max() <= tolerance * reference.abs().max()
-    )
+def magnitude(logits: Tensor) -> Tensor:
+    """Each row's largest absolute logit, which sets the scale of its rounding errors."""
+    return logits.masked_fill(_masked_out(logits), 0).abs().amax(1)
+
+
+def agree(logits: Tensor, reference: Tensor, tolerance: float = 1e-4) -> bool:
+    if logits.shape != reference.shape:
+        return False
+    errors = (logits - reference).masked_fill(_masked_out(reference), 0).abs()
+    return bool(errors.max() <= tolerance * magnitude(reference).max())
+
+
+def _masked_out(logits: Tensor) -> Tensor:
+    """Models rule classes out with logits such as -1e4, -1e9 or minus infinity."""
+    return logits < logits.amax(1, keepdim=True) - 5e3
 
 
 def _moved_tensors(model: Model, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:

@@ -39,7 +39,8 @@ def load(
     options replace them.
     A module is shared, not copied. `weights` is a checkpoint to load into it, also written as "NAME=FILE".
     """
-    if isinstance(model, str) and weights is None and (pair := re.fullmatch(r"(.+\.py:\w+|[^=]+)=([^:]+|.:.+)", model)):
+    pair = re.fullmatch(r"(.+\.py:\w+|[^=]+)=([^:]+|.:.+)", model) if isinstance(model, str) else None
+    if pair and weights is None and not Path(pair[0]).expanduser().exists():
         model, weights, name = pair[1], pair[2], name or f"{pair[1].rpartition(':')[2]}={pair[2]}"
     path = None if weights is None else Path(weights).expanduser()
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):

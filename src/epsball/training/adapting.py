@@ -43,7 +43,8 @@ def adapt(original: Model, data: Dataset, device: torch.device) -> Adapted:
         classifier = Classifier(model, data.source.read(data.rows[:2], model.framing), device)
         works = _works_on(model, sample, device)
     names, count = _classes(data)
-    if works or count == classifier.classes:
+    renamed = names is not None and model.class_names is not None and set(names) != set(model.class_names)
+    if works or (count == classifier.classes and not renamed):
         model.class_names = model.class_names or (tuple(names) if names and count == classifier.classes else None)
         return Adapted(model, False, fresh=not works and not _looks_trained(model))
     require(data.label_base is not None, "It is not clear what the labels count from. Give --label-base 0 or 1.")

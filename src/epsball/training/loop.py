@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from epsball.messages import logger, require
+from epsball.messages import EpsballError, logger, require, silenced
 from epsball.models.checkpoints import State
 from epsball.models.classifier import Classifier
 from epsball.models.model import Model
@@ -49,7 +49,7 @@ class Trainer:
         self._model = adapted.model
         for module in self._model.modules():
             if isinstance(module, nn.Conv2d):
-                module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+                module.to(memory_format=torch.channels_last)
         self._averaged = private_copy(self._model) if plan.averaging else self._model
         self._surrogate = self.surrogate_of(self._model)
         self._optimiser: Optimiser | None = None
@@ -60,12 +60,15 @@ class Trainer:
 
     def surrogate_of(self, model: Model) -> Surrogate:
         example = self._material.real.take(slice(2))[0]
-        return Surrogate(Classifier(model, example, next(self._model.parameters()).device), self._precision)
+        with silenced():  # the final evaluation reports these findings once
+            surrogate = Surrogate(Classifier(model, example, next(self._model.parameters()).device), self._precision)
+            require(surrogate.differentiable, f"{model.name} gives no gradients, so it cannot be trained or attacked.")
+        return surrogate
 
     def model_with(self, weights: str) -> Model:
-        model = private_copy(self._model).to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        model = private_copy(self._model).to(memory_format=torch.contiguous_format)
         model.module.load_state_dict(self.weights[weights])
-        return model  # type: ignore[no-any-return]
+        return model
 
     def run(self, after_epoch: Callable[[], None]) -> None:
         first = 0
@@ -156,6 +159,8 @@ class Trainer:
         with bar(f"Epoch {len(self.history) + 1}, {phase.name}", count) as advance:
             for number in range(count):
                 step = epoch * count + number
+                if number == 0 or step == 1:  # a new head is zero, and hides any break in the gradients until it moves
+                    self._surrogate = self.surrogate_of(self._model)
                 clean, labels, ids = _batch(parts, number, classifier)
                 rng = Rng.seeded(plan.seed, ids).at(index, step)
                 adversarial = clean = augmented(clean, plan.augment, rng)
@@ -170,17 +175,15 @@ class Trainer:
                 self._optimiser.step(step, steps)
                 if plan.averaging:
                     average_into(self._averaged, self._model, plan.averaging, step)
+                # Looking at the loss makes a GPU wait, so it is done only now and then.
+                if (number % 50 == 0 or number == count - 1) and not total.isfinite():
+                    raise EpsballError(f"The loss became {float(total)} in epoch {epoch + 1}. Lower --learning-rate.")
                 advance(1)
-        require(
-            bool(total.isfinite()),
-            f"The loss became {float(total)} in epoch {len(self.history) + 1}. Lower --learning-rate.",
-        )
         return float(total) / count, time.perf_counter() - started
 
     def _check(self, phase: Phase, first: int, loss: float, seconds: float) -> None:
         surrogate, images = self.surrogate_of(self._averaged), self._material.validation
         threat, seed = self.plan.threat(phase), self.plan.seed
-        surrogate.differentiable  # noqa: B018
         clean, fgsm = (watch.accuracy(surrogate, images, search, threat, seed) for search in (None, watch.FGSM))
         multi_step = watch.multi_step_accuracy(surrogate, images, threat, seed)
         self.history.append(watch.Epoch(len(self.history) + 1, phase.name, loss, clean, fgsm, multi_step, seconds))

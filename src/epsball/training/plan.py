@@ -111,7 +111,6 @@ def _settled(phase: Phase, options: Options) -> Phase:
     search = phase.search
     if search is not None and options.steps is not None and search.steps > 1 and "steps=" not in phase.name:
         search = replace(search, steps=options.steps)
-    eps = next(value for value in (phase.eps, options.eps, phase.paper_eps, _EPS) if value is not None)
-    parse_threat(eps, options.norm)
+    eps = parse_threat(options.eps if phase.eps is None else phase.eps, options.norm, phase.paper_eps or _EPS).eps
     epochs = phase.epochs or (_EPOCHS if options.epochs is None else options.epochs)
     return replace(phase, search=search, eps=eps, epochs=epochs)

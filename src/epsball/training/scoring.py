@@ -33,9 +33,7 @@ def before_and_after(
         with silenced(when == "before"):  # an untrained model is near chance, as it should be
             work = Robustness(model, data, [threat], "fast", settings, illustrated)
             tables[when], summaries[when] = work.run()
-            surrogate = trainer.surrogate_of(model)
-            surrogate.differentiable  # noqa: B018
-            attacked = watch.accuracy(surrogate, test, search, threat, settings.seed)
+        attacked = watch.accuracy(trainer.surrogate_of(model), test, search, threat, settings.seed)
         summaries[when] |= {
             "attacked_accuracy": attacked,
             "attacked_interval": wilson(round(attacked * len(test)), len(test)),

@@ -59,7 +59,7 @@ def learn(surrogate: Surrogate, phase: Phase, batch: Batch) -> Tensor:
             restore.enter_context(_restoring(weights))
             for weight in weights:
                 assert weight.grad is not None
-                weight += phase.awp.gamma * weight.norm() * (weight.grad / weight.grad.norm().clamp_min(1e-20))
+                weight.add_(weight.grad * (weight.norm() / weight.grad.norm().clamp_min(1e-20)), alpha=phase.awp.gamma)
         return backward()
 
 
