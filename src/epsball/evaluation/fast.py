@@ -53,6 +53,7 @@ def gradient_stages(siege: Siege, threat: Threat) -> Tensor:
         if fruitless == _FRUITLESS_RESTARTS:
             break
     siege.begin("Close calls in fp32", threat)
+    pairs.most_closed = None  # how much low precision has cost differs between models, so measure it afresh
     pairs.sweep(retry, siege.exact, best_only=True)
     return torch.minimum(anywhere.gaps[:, 0], pairs.gaps.amin(1))
 
