@@ -29,6 +29,7 @@ def write(folder, *names):
         "filename,label\na.png,3\nb.png,0\n",
         "\ufeffFilename;Label\r\na.png;3\r\nb.png;0\r\n",
         "My labels\n\n Image ID \t True_Label\n\nimages\\A.PNG\t3.0\n b \t0\n\t\n",
+        "file,class\na.png,3.00E+00\nb.png\xa0,0\n",
         'label,notes,path\n3,"x, y",C:\\data\\images\\a.png\n0,,./images/b.png\n',
     ],
 )

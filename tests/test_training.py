@@ -10,7 +10,6 @@ from unittest import mock
 
 import pytest
 import torch
-import torchvision
 import toys
 from safetensors.torch import load_file
 from torch.nn import functional as F
@@ -195,12 +194,19 @@ def test_augmentation_mirrors_and_shifts():
 
 @pytest.mark.parametrize("name", ["vgg11_bn", "resnet18", "wide_resnet50_2", "vit_b_16", "swin_t", "convnext_tiny"])
 def test_the_papers_architectures_take_real_steps(name):
-    network = torchvision.models.get_model(name)
-    model = eb.load(network, mean=0.45, std=0.25, size=224 if name == "vit_b_16" else 32)
+    model = eb.load(f"torchvision:{name}", pretrained=False, size=224 if name == "vit_b_16" else 32)
     with mock.patch("epsball.api.training.before_and_after", side_effect=KeyboardInterrupt) as end:  # noqa: SIM117
         with mock.patch.object(watch, "multi_step_accuracy", return_value=0), pytest.raises(KeyboardInterrupt):
             train(
-                "fast-fgsm", model, count=7, epochs=1, batch_size=3, validation=1, optimiser="adamw", learning_rate=1e-5
+                "fast-fgsm",
+                model,
+                count=7,
+                epochs=1,
+                batch_size=3,
+                validation=1,
+                optimiser="adamw",
+                learning_rate=1e-5,
+                averaging=0,
             )
     trainer = end.call_args.args[0]
     before, after = (trainer.weights[when] for when in ("before", "last"))
@@ -324,3 +330,12 @@ def test_a_killed_run_resumes_to_the_same_weights(cli, tmp_path):
 def test_mistakes_name_the_cure(options, cure):
     with pytest.raises(eb.EpsballError, match=cure):
         train(**options)
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("name", ["resnet18.a1_in1k", "microsoft/resnet-50"])
+def test_a_pretrained_model_is_fine_tuned_gently_and_loads_again(name, tmp_path):
+    options = {"count": 10, "epochs": 1, "batch_size": 8, "validation": 2, "eps": 0.5, "out": tmp_path}
+    result = train(model=eb.load(name, size=32), **options)
+    assert result.summary["plan"]["learning_rate"] == 0.005
+    assert torch.equal(eb.load(tmp_path)(toys.pictures(2)), result.model(toys.pictures(2)))

@@ -41,13 +41,27 @@ Json = Annotated[bool, Option("--json", help="Print the summary as JSON.")]
 
 
 def load_model(
-    name: str, weights: Path | None, mean: str | None, std: str | None, size: str | None, classes: Path | None
+    name: str,
+    weights: Path | None,
+    mean: str | None,
+    std: str | None,
+    size: str | None,
+    classes: Path | None,
+    pretrained: bool = True,
 ) -> "Model":
     from epsball.models.loading import load
 
     lines = None if classes is None else classes.read_text("utf-8-sig").splitlines()
     names = None if lines is None else [line.strip() for line in lines if line.strip()]
-    return load(name, weights=weights, mean=_numbers(mean), std=_numbers(std), size=size, class_names=names)
+    return load(
+        name,
+        weights=weights,
+        pretrained=pretrained,
+        mean=_numbers(mean),
+        std=_numbers(std),
+        size=size,
+        class_names=names,
+    )
 
 
 def _numbers(text: str | None) -> list[float] | None:

@@ -37,6 +37,7 @@ def train(
     split: Annotated[str | None, Option(help="The split to train on. Default: train.")] = None,
     skip: o.Skip = 0,
     limit: o.Limit = None,
+    fresh: Annotated[bool, Option("--fresh", help="Start a named model from random weights.")] = False,
     weights: o.Weights = None,
     mean: o.Mean = None,
     std: o.Std = None,
@@ -56,7 +57,7 @@ def train(
     images = eb.dataset(data, labels, label_base=label_base, split=split, skip=skip, limit=limit, training=True)
     torch.manual_seed(seed)  # for a model that starts from random weights
     result = eb.train(
-        o.load_model(model, weights, mean, std, size, classes),
+        o.load_model(model, weights, mean, std, size, classes, pretrained=not fresh),
         images,
         recipe=recipe or DEFAULT,
         eps=eps,

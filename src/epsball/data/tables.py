@@ -114,13 +114,16 @@ def _column(headers: list[str], known: Sequence[str]) -> int | None:
 
 
 def _label(text: str) -> Label:
-    number = re.fullmatch(r"([+-]?\d{1,18})([.,]0{1,2})?", text)
-    return int(number[1]) if number else text
+    """Spreadsheets may write the number 12 as 12.0, 12,00 or 1.2E+01."""
+    if re.fullmatch(r"[+-]?\d{1,15}([.,]\d{1,2}|([.,]\d+)?[eE][+-]?\d\d?)?", text):
+        number = float(text.replace(",", "."))
+        return int(number) if number.is_integer() else text
+    return text
 
 
 def _plain(name: str) -> str:
     """macOS decomposes accents in file names, and Windows ignores case and writes backslashes."""
-    return unicodedata.normalize("NFC", name).replace("\\", "/").casefold()
+    return unicodedata.normalize("NFKC", name).replace("\\", "/").casefold()
 
 
 def _index(names: Sequence[str]) -> dict[str, list[str]]:

@@ -25,6 +25,7 @@ def load(
     model: ModelLike,
     *,
     weights: str | PathLike[str] | None = None,
+    pretrained: bool = True,
     mean: Statistic | None = None,
     std: Statistic | None = None,
     size: Size | None = None,
@@ -35,9 +36,9 @@ def load(
     """A differentiable module from images in [0, 1] to logits.
 
     `model` is a timm name, a Hub repository, "torchvision:NAME", "file.py:function", a folder that `train` wrote, a
-    module, or a function that returns scores. A named model brings its own size, normalisation and class names; the
-    options replace them.
-    A module is shared, not copied. `weights` is a checkpoint to load into it, also written as "NAME=FILE".
+    module, or a function that returns scores. A module is shared, not copied. A named model brings its own size,
+    normalisation and class names, which the options replace. `weights` is a checkpoint to load, also written as
+    "NAME=FILE". With `pretrained=False`, a model from timm, torchvision or the Hub starts from random weights.
     """
     pair = re.fullmatch(r"(.+\.py:\w+|[^=]+)=([^:]+|.:.+)", model) if isinstance(model, str) else None
     if pair and weights is None and not Path(pair[0]).expanduser().exists():
@@ -48,7 +49,7 @@ def load(
         if folder is not None and (folder / trained.CARD).is_file():
             base = _from_training(folder, path or folder / trained.BEST)
         else:
-            base = _with_weights(model, path, normalised=mean is not None)
+            base = _with_weights(model, path, pretrained, normalised=mean is not None)
     resized = None if size is None else parse_size(size)
     loaded = Model(
         base.network,
@@ -63,15 +64,17 @@ def load(
         base.origin,
     )
     loaded.new_heads, loaded.folder = base.new_heads, base.folder
+    loaded.is_trained = base.is_trained or base.folder is not None
     return loaded
 
 
-def _with_weights(model: ModelLike, path: Path | None, normalised: bool) -> Model:
+def _with_weights(model: ModelLike, path: Path | None, pretrained: bool, normalised: bool) -> Model:
     """`path` is a checkpoint or a folder that `train` wrote."""
     from_training = path is not None and (path / trained.CARD).is_file()
     state = None if path is None else read_weights(path / trained.BEST if from_training else path)
     if isinstance(model, str | PathLike):
-        base = _by_name(str(model).strip(), state).eval()
+        # The zoos download nothing if they are handed weights, even none.
+        base = _by_name(str(model).strip(), {} if state is None and not pretrained else state).eval()
         base.origin = base.origin or str(model).strip()
     else:
         base = _wrapped(model, getattr(model, "__name__", type(model).__name__), normalised or from_training)
@@ -111,10 +114,13 @@ def _by_name(name: str, weights: State | None) -> Model:
         if name.startswith("cifar-"):
             return architectures.by_name(name)
         if name.startswith("torchvision:"):
-            return zoos.from_torchvision(function, weights)
-        if ("/" in name and not name.startswith("hf-hub:")) or Path(name, "config.json").is_file():
-            return zoos.from_hub(name, weights)
-        return zoos.from_timm(name, weights)
+            model = zoos.from_torchvision(function, weights)
+        elif ("/" in name and not name.startswith("hf-hub:")) or Path(name, "config.json").is_file():
+            model = zoos.from_hub(name, weights)
+        else:
+            model = zoos.from_timm(name, weights)
+        model.is_trained = weights is None
+        return model
     except EpsballError:
         raise
     except Exception as error:  # three libraries and their HTTP clients each raise their own types

@@ -42,6 +42,8 @@ class Model(nn.Module):
         """The name that builds this architecture again, if it has one."""
         self.new_heads: list[str] = []
         """The linear layers whose size differs from that architecture's."""
+        self.is_trained = False
+        """The weights are known to come from a download or a file."""
         self.folder: Path | None = None
         """Where the weights were read from."""
         self.class_names = None if class_names is None else tuple(class_names)

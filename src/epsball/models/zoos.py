@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from epsball.framing import Framing
-from epsball.messages import EpsballError, unknown
+from epsball.messages import EpsballError, require, unknown
 from epsball.models.checkpoints import State, class_count
 from epsball.models.model import Model
 
@@ -68,20 +68,25 @@ def from_hub(repository: str, weights: State | None) -> Model:
         model = from_timm(f"{'local-dir' if local else 'hf-hub'}:{repository}", weights)
         model.name = repository
         return model
-    return _from_transformers(repository)
+    return _from_transformers(repository, download=weights is None)
 
 
-def _from_transformers(repository: str) -> Model:
+def _from_transformers(repository: str, download: bool) -> Model:
     try:
         import transformers
     except ImportError:
         raise EpsballError(f"{repository} needs transformers: pip install 'epsball[transformers]'") from None
 
-    network, report = transformers.AutoModelForImageClassification.from_pretrained(
-        repository, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
-    )
-    if report["missing_keys"]:
-        raise EpsballError(f"{repository} has no trained classification head. Choose a fine-tuned model.")
+    auto, options = transformers.AutoModelForImageClassification, {"trust_remote_code": False, "dtype": torch.float32}
+    if download:
+        network, report = auto.from_pretrained(repository, output_loading_info=True, **options)
+        require(
+            not report["missing_keys"], f"{repository} has no trained classification head. Choose a fine-tuned model."
+        )
+    else:
+        network = auto.from_config(
+            transformers.AutoConfig.from_pretrained(repository, trust_remote_code=False), **options
+        )
     processor = transformers.AutoImageProcessor.from_pretrained(repository, trust_remote_code=False)
     # The processor sees values up to 255, and Model sees values up to 1.
     scale = 255 * (processor.rescale_factor if processor.do_rescale else 1)

@@ -108,7 +108,7 @@ def _works_on(model: Model, sample: Dataset, device: torch.device) -> bool:
 def _looks_trained(model: Model) -> bool:
     """Every framework starts the scales of its norm layers at exactly 1 or 0, and training moves them."""
     norms = [m for m in model.modules() if "Norm" in type(m).__name__ and getattr(m, "weight", None) is not None]
-    return any(norm.get_parameter("weight").std() > 0 for norm in norms)
+    return model.is_trained or any(norm.get_parameter("weight").std() > 0 for norm in norms)
 
 
 def _replace_heads(model: Model, classifier: Classifier, classes: int) -> list[str]:
