@@ -163,3 +163,14 @@ def test_files_are_preprocessed_as_the_models_own_library_does(real, name):
 @pytest.mark.parametrize(("norm", "eps"), [("linf", "0.5/255"), ("l2", 0.05)])
 def test_a_budget_too_fine_for_bf16_runs_in_fp32(call, norm, eps):
     assert call(toys.linear(2), toys.pictures(1, (3, 8, 8)), eps=eps, norm=norm).summary["precision"] == "float32"
+
+
+def test_the_callers_matmul_precision_does_not_reach_a_verdict():
+    seen, matmul = [], torch.backends.mkldnn.matmul
+    model = toys.Wrapped(toys.cnn(), after=lambda logits: seen.append(matmul.fp32_precision) or logits)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        eb.attack(model, toys.pictures(2))
+        assert (set(seen), torch.get_float32_matmul_precision()) == ({"ieee"}, "medium")
+    finally:
+        torch.set_float32_matmul_precision("highest")

@@ -12,7 +12,7 @@ from epsball.messages import EpsballError, first_line, require, warn
 from epsball.models import kernels
 from epsball.models.model import Model
 from epsball.models.routes import Routes
-from epsball.models.runtime import Device, evaluating, pick_device, without_tf32
+from epsball.models.runtime import Device, evaluating, pick_device
 from epsball.models.trace import Trace, Unsquash
 from epsball.rows import chunks
 
@@ -93,8 +93,7 @@ class Classifier:
 
     def exact_logits(self, images: Tensor) -> Tensor:
         """One full-precision pass, differentiable if gradients are on."""
-        with without_tf32(self.device):
-            return self.logits(images, *self._routes)
+        return self.logits(images, *self._routes)
 
     def verdict(self, images: Tensor) -> Tensor:
         """Scores whose argmax is the model's answer: logits, or for a random model each class's share of the votes."""

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 _onednn = torch.ops.mkldnn
+_TYPICAL_BATCH = 8
 Pair = tuple[int, int]
 
 
@@ -96,7 +97,9 @@ class Convolution(Frozen):
         shape = self.geometry
         layout = (shape.padding, shape.stride, shape.dilation, shape.groups)
         if self._packed is None:
-            self._packed = _onednn._reorder_convolution_weight(self.weight.contiguous(), *layout, inputs.shape)
+            # The first input is a lone probe image, for which oneDNN picks a layout that is slow on batches.
+            typical = (_TYPICAL_BATCH, *inputs.shape[1:])
+            self._packed = _onednn._reorder_convolution_weight(self.weight.contiguous(), *layout, typical)
         result: Tensor = _onednn._convolution_pointwise(inputs, self._packed, self.bias, *layout, "none", [], "")
         return result
 

@@ -4,6 +4,7 @@ import ctypes
 import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -57,11 +58,14 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def without_tf32(device: torch.device) -> Iterator[None]:
-    """CUDA runs fp32 convolutions with 10 bits of mantissa unless told otherwise."""
+def true_fp32(device: torch.device) -> Iterator[None]:
+    """CUDA runs fp32 convolutions in TF32 by default, and `set_float32_matmul_precision` affects CPUs too."""
+    libraries: Any = torch.backends
+    backends = [libraries.mkldnn.matmul, libraries.mkldnn.conv]
+    backends += [libraries.cuda.matmul, libraries.cudnn.conv] if device.type == "cuda" else []
     with ExitStack() as restore:
-        if device.type == "cuda":
-            for backend in (torch.backends.cuda.matmul, torch.backends.cudnn.conv):  # type: ignore[attr-defined]
+        for backend in backends:
+            if backend.fp32_precision in ("tf32", "bf16"):
                 restore.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
                 backend.fp32_precision = "ieee"
         yield
@@ -92,6 +96,7 @@ def isolated(seed: int, device: torch.device) -> Iterator[None]:
         torch.no_grad(),
         torch.autocast(device.type, enabled=False),
         torch.random.fork_rng(gpus),
+        true_fp32(device),
         reusing_memory(),
     ):
         seed_models(seed, device)

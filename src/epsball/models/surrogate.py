@@ -14,7 +14,7 @@ from epsball.messages import note, warn
 from epsball.models.blocks import Blocks, find_blocks
 from epsball.models.classifier import Classifier, agree
 from epsball.models.routes import Routes
-from epsball.models.runtime import pick_dtype, without_tf32
+from epsball.models.runtime import pick_dtype
 
 _PASSES_PER_RANDOM_GRADIENT = 20
 _LOW_PRECISION_TOLERANCE = 0.25
@@ -45,8 +45,6 @@ class Surrogate:
         modes: list[AbstractContextManager[object]] = [*self._routes]
         if self.dtype != self.classifier.dtype:
             modes.append(torch.autocast(images.device.type, self.dtype))
-        else:
-            modes.append(without_tf32(images.device))
         if self._bridged and images.requires_grad:
             return self.classifier.logits(images.detach(), *modes, _Bridge(images))
         return self.classifier.logits(images, *modes)
