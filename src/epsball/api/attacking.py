@@ -107,8 +107,10 @@ def attack(
         rates["robust_accuracy"] = share(robust, len(rows))
         result = job.finish(summary | rates | {"interval": wilson(robust, len(rows))}, rows, work.examples)
         success = torch.tensor(rows.success.to_numpy(bool), device=given.device)
-        per_image = {"images": torch.cat(kept), "success": success, "queries": torch.tensor(rows.queries.to_numpy(int))}
-        return AttackResult(**vars(result), **per_image, attack=work.attacks[0], **rates)
+        made, queries = torch.cat(kept), torch.tensor(rows.queries.to_numpy(int))
+        return AttackResult(
+            **vars(result), images=made, success=success, queries=queries, attack=work.attacks[0], **rates
+        )
 
 
 def transfer(
