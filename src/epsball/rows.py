@@ -50,3 +50,8 @@ def overwrite(destination: Tensor, source: Tensor, where: Tensor) -> None:
         destination.index_copy_(0, rows, source.index_select(0, rows))
     else:
         torch.where(where.view(-1, *[1] * (source.ndim - 1)), source, destination, out=destination)
+
+
+def evenly_spread(count: int, most: int) -> Tensor:
+    """At most `most` positions below `count`, from the first to the last."""
+    return torch.linspace(0, count - 1, min(count, most)).round().long()

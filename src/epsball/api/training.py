@@ -5,8 +5,6 @@ from dataclasses import asdict, dataclass, field, replace
 from os import PathLike
 from typing import Any
 
-import torch
-
 from epsball.api.jobs import Folder, Result, data_fingerprint, running
 from epsball.attacks.attack import describe
 from epsball.data.dataset import Dataset
@@ -18,6 +16,7 @@ from epsball.models.classifier import Classifier
 from epsball.models.loading import ModelLike, as_model
 from epsball.models.model import Model
 from epsball.models.runtime import Device, pick_device
+from epsball.rows import evenly_spread
 from epsball.threat import Amount, parse_amount
 from epsball.training import checkpoints, recipes, watch
 from epsball.training.adapting import adapt
@@ -153,5 +152,5 @@ def _starting_point(model: Model, fresh: bool) -> str:
 def _spread(data: Dataset, limit: int) -> Dataset:
     """At most `limit` images from all over the data, which may be sorted by class."""
     require(limit >= 1, f"--test-limit must be at least 1, not {limit}.")
-    positions = torch.linspace(0, len(data) - 1, min(limit, len(data))).round().long().tolist()
+    positions = evenly_spread(len(data), limit).tolist()
     return replace(data, rows=[data.rows[position] for position in positions])

@@ -13,6 +13,7 @@ from epsball.messages import EpsballError
 from epsball.models.surrogate import Surrogate
 from epsball.progress import bar
 from epsball.rng import Rng
+from epsball.rows import evenly_spread
 
 _MOST_IMAGES = 20_000
 _FEWEST_VIEWS = 1024
@@ -23,7 +24,7 @@ _EPOCHS, _FEWEST_UPDATES, _BATCH, _LEARNING_RATE = 10, 100, 256, 0.01
 def fit_heads(surrogate: Surrogate, samples: Samples, seed: int, *, to_labels: bool, most: int = _MOST_IMAGES) -> Heads:
     """Linear heads fitted to the labels or to the model's own output, on at most `most` evenly spread images."""
     SelfEnsemble().check(surrogate)
-    positions = torch.linspace(0, len(samples) - 1, min(len(samples), most)).round().long()
+    positions = evenly_spread(len(samples), most)
     views = min(math.ceil(_FEWEST_VIEWS / len(positions)), _MOST_VIEWS_PER_IMAGE)
     features, wanted = [], []
     with bar("Fitting heads", len(positions) * views) as advance:

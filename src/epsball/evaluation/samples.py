@@ -76,24 +76,20 @@ class Samples:
     def pools(self, size: int) -> Iterator[Tensor]:
         return (torch.arange(rows.start, rows.stop) for rows in chunks(len(self), size))
 
-    def check_accuracy(self, name: str, right: Tensor, settings: Settings) -> None:
+    def check_accuracy(self, name: str, hits: Tensor, settings: Settings) -> None:
+        """A model near chance on clean images has the wrong labels or preprocessing, and looks hard to fool."""
+        right, count, classes = int(hits.sum()), len(hits), self.classifier.classes
+        near_chance = max(min(1.6 / classes, 0.6), 0.05)
+        # A working model can be unlucky on a few images.
+        unlucky = 1 - chance_of_at_least(right + 1, count, max(0.5, 1.3 * near_chance)) > 0.01
+        if right >= near_chance * count or unlucky:
+            return
+        problem = (
+            f"{name} gets only {right} of {count} clean images right, which is near chance. Likely causes: labels "
+            "that count from 1 (--label-base), another class order (--classes), missing normalisation "
+            "(--mean, --std), or untrained weights."
+        )
         from_files = self.data.path is not None and self.labels is not None
-        stop = from_files and not settings.allow_low_accuracy
-        check_accuracy(name, int(right.sum()), len(right), self.classifier.classes, stop=stop)
-
-
-def check_accuracy(name: str, right: int, count: int, classes: int, *, stop: bool) -> None:
-    """A model that is near chance on clean images has the wrong labels or preprocessing, and looks hard to fool."""
-    near_chance = max(min(1.6 / classes, 0.6), 0.05)
-    # A working model can be unlucky on a few images.
-    unlucky = 1 - chance_of_at_least(right + 1, count, max(0.5, 1.3 * near_chance)) > 0.01
-    if right >= near_chance * count or unlucky:
-        return
-    problem = (
-        f"{name} gets only {right} of {count} clean images right, which is near chance. Likely causes: labels that "
-        "count from 1 (--label-base), another class order (--classes), missing normalisation (--mean, --std), or "
-        "untrained weights."
-    )
-    if stop:
-        raise EpsballError(f"{problem} To go on anyway, give --allow-low-accuracy.")
-    warn(problem)
+        if from_files and not settings.allow_low_accuracy:
+            raise EpsballError(f"{problem} To go on anyway, give --allow-low-accuracy.")
+        warn(problem)

@@ -25,6 +25,7 @@ from epsball.models.classifier import Classifier
 from epsball.models.model import Model
 from epsball.models.surrogate import Surrogate
 from epsball.progress import Advance, bar
+from epsball.rows import evenly_spread
 from epsball.threat import Threat
 
 _SHOWN_IMAGES, _SHOWN_ATTACKS = 4, 4
@@ -208,7 +209,7 @@ class Transfer:
 
     def _illustrate(self, line: _Line, clean: Tensor, images: Tensor, parts: list[pd.DataFrame]) -> None:
         """The first images that a target gets right, whatever the attack did to them."""
-        shown = torch.linspace(0, len(self._lines) - 1, _SHOWN_ATTACKS).round().long().tolist()
+        shown = evenly_spread(len(self._lines), _SHOWN_ATTACKS).tolist()
         if not any(line is self._lines[index] for index in shown):
             return
         at = next((index for index, target in enumerate(self._plan.targets) if target is not line.source), 0)

@@ -1,14 +1,17 @@
 """The check after each epoch, on images held out from training."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from epsball.attacks.ascent import Ascent
 from epsball.attacks.attacker import Attacker, pool_size
 from epsball.attacks.catalogue import parse_attack
 from epsball.losses import Goal
 from epsball.messages import warn
+from epsball.models.classifier import Classifier
 from epsball.models.surrogate import Surrogate
 from epsball.rng import Rng
 from epsball.rows import chunks
@@ -39,11 +42,9 @@ class Epoch:
 def accuracy(surrogate: Surrogate, images: ImageSet, search: Ascent | None, threat: Threat, seed: int) -> float:
     """Accuracy on the attacked images alone, so it can exceed clean accuracy and give label leaking away."""
     classifier, right = surrogate.classifier, 0
-    for rows in chunks(len(images), pool_size(classifier.example, classifier.batch_size)):
-        pixels, labels = images.take(rows)
-        batch, labels = classifier.place(pixels), labels.to(classifier.device)
+    for batch, labels, ids in _pools(images, classifier):
         if search is not None:
-            batch = perturbed(surrogate, search, threat, batch, labels, Rng.seeded(seed, images.rows[rows].to(labels)))
+            batch = perturbed(surrogate, search, threat, batch, labels, Rng.seeded(seed, ids))
         right += int((classifier.predict(batch) == labels).sum())
     return right / len(images)
 
@@ -51,13 +52,18 @@ def accuracy(surrogate: Surrogate, images: ImageSet, search: Ascent | None, thre
 def multi_step_accuracy(surrogate: Surrogate, images: ImageSet, threat: Threat, seed: int) -> float:
     classifier, robust = surrogate.classifier, 0
     attacker = Attacker(surrogate, _MULTI_STEP, threat, seed, white_box=True)
-    for rows in chunks(len(images), pool_size(classifier.example, classifier.batch_size)):
-        pixels, labels = images.take(rows)
-        batch, labels = classifier.place(pixels), labels.to(classifier.device)
+    for batch, labels, ids in _pools(images, classifier):
         right = classifier.predict(batch) == labels
-        outcome = attacker(batch[right], Goal(labels[right]), images.rows[rows][right.cpu()])
+        outcome = attacker(batch[right], Goal(labels[right]), ids[right])
         robust += int(torch.count_nonzero(~outcome.solved))
     return robust / len(images)
+
+
+def _pools(images: ImageSet, classifier: Classifier) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Pixels, labels and ids on the device."""
+    for rows in chunks(len(images), pool_size(classifier.example, classifier.batch_size)):
+        pixels, labels = images.take(rows)
+        yield classifier.place(pixels), labels.to(classifier.device), images.rows[rows].to(classifier.device)
 
 
 def epoch_to_keep(epochs: list[Epoch], adversarial: bool) -> int:
