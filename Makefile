@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Tests that need real data, a download or a browser run with `make test MARKS=`.
-MARKS ?= not data and not download and not browser
+# Tests that need real data, a download, a browser or a minute run with `make test MARKS=`.
+MARKS ?= not data and not download and not browser and not slow
 
 .PHONY: demo test
 

@@ -132,7 +132,7 @@ def test_fit_heads_then_transfer(cli, folder, tmp_path):
 def test_list_shows_every_part(cli):
     code, output, _ = cli("list", "attacks")
     assert code == 0
-    assert all(word in output for word in ("fgsm", "tim", "+ma", "keep=0.8"))
+    assert all(word in output for word in ("fgsm", "tim", "+ma", "probability=0.7"))
 
 
 def test_help_does_not_import_torch():
@@ -167,4 +167,5 @@ def test_report_in_a_browser(tmp_path):
         assert "<b>" in page.inner_text("figcaption")
         assert f"{100 * result.cells[0]['fooling_rate']:.1f}%" in page.inner_text("#fooling td")
         assert "mim+ma against mim" in page.inner_text("#differences")
-        assert page.eval_on_selector_all("img", "all => all.map(image => image.naturalWidth)") == [16] * 40
+        assert page.eval_on_selector("#cost", "image => image.naturalWidth") > 0
+        assert page.eval_on_selector_all("figure img", "all => all.map(image => image.naturalWidth)") == [16] * 40

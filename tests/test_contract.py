@@ -1,6 +1,7 @@
 """What every attack promises."""
 
 import copy
+import re
 from dataclasses import dataclass
 
 import pytest
@@ -8,10 +9,11 @@ import torch
 import toys
 
 import epsball as eb
+from epsball import parts
 from epsball.attacks.catalogue import BASES
 
 # Steps are cut down where the default would make the suite slow.
-BASE_CASES = {name: {"attack": name} for name in ("fgsm", "bim", "pgd", "mim", "dim", "tim")}
+BASE_CASES = {name: {"attack": name} for name in ("fgsm", "bim", "pgd", "mim", "dim", "tim", "auto", "nim")}
 BASE_CASES |= {f"{name}-l2": {"attack": name, "norm": "l2", "eps": 1.5} for name in ("fgsm", "pgd", "mim")}
 BASE_CASES |= {
     f"{name}-{norm}": {"attack": name, "norm": norm, "eps": eps, "steps": steps}
@@ -35,12 +37,28 @@ BASE_CASES |= {
 BLOCK_CASES = {name: {"attack": name} for name in eb.PAPER_ATTACKS if name not in BASE_CASES}
 BLOCK_CASES |= {name: {"attack": name} for name in ("mim+se(combine=losses)", "mim+tr(combine=gradients)")}
 
+BLOCK_CASES |= {
+    name: {"attack": name, "model": toys.vit}
+    for name in (
+        *(
+            "sim+noise(radius=0.2)",
+            "vmi+ti(size=3)",
+            "admix(copies=1)",
+            "dem(copies=2,largest=1.1)",
+            "mef(samples=2,radius=1)",
+        ),
+        *("sia(copies=3)", "bsr(copies=3,blocks=1,degrees=5)", "ops(copies=3,fewest=0,most=1,radius=1)"),
+        *("sgm", "bpa", "pna", "tgr", "fpr(spread=1)+ma+se", "mim+logit+fade+colour+turn(degrees=3)+compress"),
+    )
+}
+
 every_base = pytest.mark.parametrize("case", BASE_CASES.values(), ids=list(BASE_CASES))
 every_attack = pytest.mark.parametrize("case", (BASE_CASES | BLOCK_CASES).values(), ids=list(BASE_CASES | BLOCK_CASES))
 
 
 def attack(model, images, labels, case, **options):
-    return eb.attack(model, images, labels, **{"eps": 24 / 255, **case, **options})
+    given = {key: value for key, value in case.items() if key != "model"}
+    return eb.attack(model, images, labels, **{"eps": 24 / 255, **given, **options})
 
 
 def lengths(change, norm):
@@ -48,7 +66,7 @@ def lengths(change, norm):
 
 
 def keeps_the_contract(case):
-    model = toys.mixer()
+    model = case.get("model", toys.mixer)()
     images, labels = toys.problem(model, 16)
     original = images.clone()
     result = attack(model, images, labels, case)
@@ -65,7 +83,7 @@ def keeps_the_contract(case):
 
 
 def test_every_base_is_under_contract():
-    assert {eb.parse_attack(case["attack"]).name.partition("(")[0] for case in BASE_CASES.values()} == set(BASES)
+    assert {re.match(r"[\w-]+", case["attack"])[0] for case in (BASE_CASES | BLOCK_CASES).values()} == set(BASES)
 
 
 @every_attack
@@ -75,7 +93,7 @@ def test_fools_the_model_within_the_budget(case):
 
 def test_an_attack_that_does_nothing_fails_the_contract():
     @dataclass(frozen=True)
-    class Idle(eb.Ascent):
+    class Idle(parts.Ascent):
         def step(self, state, problem, index):
             return state
 
@@ -85,7 +103,7 @@ def test_an_attack_that_does_nothing_fails_the_contract():
 
 @every_attack
 def test_results_do_not_depend_on_the_batch_size(case):
-    model = toys.mixer().double()
+    model = case.get("model", toys.mixer)().double()
     images = toys.pictures(17).double()
     labels = toys.answers(model, images)
     heads = eb.fit_heads(model, images[:2]) if "+tr" in case["attack"] else None
@@ -96,7 +114,7 @@ def test_results_do_not_depend_on_the_batch_size(case):
 
 @every_attack
 def test_eps_zero_changes_nothing(case):
-    model = toys.mixer()
+    model = case.get("model", toys.mixer)()
     images, labels = toys.problem(model, 4)
     labels[0] = (labels[0] + 1) % 10
     result = attack(model, images, labels, case, eps=0)

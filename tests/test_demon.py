@@ -5,10 +5,12 @@ import torch
 import torchvision
 import toys
 import transformers
+from timm.models.convnext import ConvNeXt
 from timm.models.deit import VisionTransformerDistilled
 from torch.nn import functional as F
 
 import epsball as eb
+from epsball import parts
 from epsball.models.classifier import Classifier
 from epsball.models.surrogate import Surrogate
 
@@ -21,7 +23,7 @@ def masks_seen(model, images, demon, rng):
     """Each block's mask, read from the zeros that reach its first norm."""
     surrogate, seen = surrogate_of(model, images), []
     hooks = [block.norm1.register_forward_pre_hook(lambda _, x: seen.append(x[0] != 0)) for block in model[1].blocks]
-    with torch.no_grad(), demon.applied(surrogate, rng):
+    with torch.no_grad(), demon.applied(surrogate, toys.a_pass(images, rng=rng)):
         surrogate(images)
     for hook in hooks:
         hook.remove()
@@ -30,7 +32,7 @@ def masks_seen(model, images, demon, rng):
 
 @pytest.mark.parametrize(("probability", "keep"), [(0.7, 0.8), (0.3, 0.5), (1, 0.9)])
 def test_mask_statistics(probability, keep):
-    rng, demon = eb.Rng.seeded(0, torch.arange(2000)), eb.MaxwellsDemon(probability, keep)
+    rng, demon = eb.Rng.seeded(0, torch.arange(2000)), parts.MaxwellsDemon(probability, keep)
     masks = masks_seen(toys.mixer(), toys.pictures(2000), demon, rng).flatten(2)
     gated = masks.mean(2) < 1
     assert gated.float().mean() == pytest.approx(probability, abs=0.02)
@@ -54,7 +56,7 @@ def test_gradient_follows_the_equations(exits):
     model = toys.mixer()
     images, labels = toys.problem(model, 6)
     mixer, rng, heads = model[1], eb.Rng.seeded(0, torch.arange(6)), eb.fit_heads(model, images)
-    masks = masks_seen(model, images, eb.MaxwellsDemon(), rng.at(0).at("edit", 0))
+    masks = masks_seen(model, images, parts.MaxwellsDemon(), rng.at(0, 0, 0).at("edit", 0))
 
     x = images.clone().requires_grad_()
     tokens, logits = mixer.stem(model[0](x)), []
@@ -77,15 +79,17 @@ def test_gradient_follows_the_equations(exits):
     attack = eb.parse_attack("bim+ma")
     if exits:
         parsed = eb.parse_attack(f"bim+{exits}").objective.exits
-        attack += eb.TokenRefinement(parsed.combine, heads) if exits.startswith("tr") else parsed
-    reading = attack.objective.read(surrogate_of(model, images), images, eb.Goal(labels), rng, gradient=True)
+        attack += parts.TokenRefinement(parsed.combine, (heads,)) if exits.startswith("tr") else parsed
+    reading = attack.objective.read(
+        surrogate_of(model, images), images, toys.a_pass(images, labels, rng), gradient=True
+    )
     torch.testing.assert_close(reading.gradient, expected, rtol=1e-3, atol=1e-4 * float(expected.abs().max()))
 
 
 def test_on_a_vit_the_skip_path_is_left_alone():
     rng, images = eb.Rng.seeded(0, torch.arange(50)), toys.pictures(50)
-    assert masks_seen(toys.vit(), images, eb.MaxwellsDemon(), rng).all()
-    assert not masks_seen(toys.vit(), images, eb.MaxwellsDemon(site="input"), rng).all()
+    assert masks_seen(toys.vit(), images, parts.MaxwellsDemon(), rng).all()
+    assert not masks_seen(toys.vit(), images, parts.MaxwellsDemon(site="input"), rng).all()
 
 
 def hugging_face_vit():
@@ -102,6 +106,10 @@ FAMILIES = {
     "distilled deit": lambda: toys.vit(VisionTransformerDistilled),
     "torchvision": lambda: toys.randomised(torchvision.models.VisionTransformer(16, 4, 3, 2, 24, 48, num_classes=10)),
     "transformers": hugging_face_vit,
+    "resnet": toys.resnet,
+    "torchvision resnet": lambda: toys.randomised(torchvision.models.resnet18(num_classes=10)),
+    "convnext": lambda: toys.randomised(ConvNeXt(num_classes=10, depths=(1, 1, 1, 2), dims=(8,) * 4, patch_size=2, output_stride=8)),
+    "swin": toys.swin,
 }
 
 
@@ -109,15 +117,27 @@ FAMILIES = {
 def test_every_family_takes_every_part(family):
     model = eb.load(FAMILIES[family](), mean=0.5, std=0.25)
     images, labels = toys.problem(model)
-    results = [eb.attack(model, images, labels, name, eps=0.1) for name in ("mim", "mim+ma", "mim+se", "mim+tr+ma")]
+    names = ("mim", "mim+ma", "mim+se", "mim+sgm", "mim+bpa", "mim+tr+ma")
+    results = [eb.attack(model, images, labels, name, eps=0.1, steps=4) for name in names]
     assert all(result.success.any() for result in results)
-    assert len({result.images.sum().item() for result in results}) == 4
+    assert len({result.images.sum().item() for result in results}) == len(names)
     assert any("No heads were given" in text for text in results[-1].warnings)
 
 
 def test_a_model_without_blocks_is_refused():
-    with pytest.raises(eb.EpsballError, match="has none"):
+    with pytest.raises(eb.EpsballError, match="--blocks"):
         eb.attack(toys.cnn(), toys.pictures(2), None, "mim+ma")
+
+
+@pytest.mark.parametrize("blocks", ["body", "body.*", "body.0, body.1, body.2"])
+def test_blocks_can_be_named(blocks):
+    model = eb.load(toys.randomised(toys.Homemade()), blocks=blocks)
+    images, labels = toys.problem(model)
+    assert surrogate_of(model, images).blocks.modules == tuple(model.network.body)
+    names = ("mim", "mim+ma", "mim+se", "mim+tr", "mim+sgm")
+    assert len({eb.attack(model, images, labels, name).images.sum().item() for name in names}) == len(names)
+    with pytest.raises(eb.EpsballError, match="Did you mean 'body'"):
+        eb.load(model, blocks="bdy")
 
 
 def test_exits_are_refused_where_rows_mix_after_the_blocks():

@@ -12,6 +12,7 @@ from pyautoattack.fab_pt import FABAttack_PT
 from torch import nn
 
 import epsball as eb
+from epsball import parts
 from epsball.attacks.attacker import Attacker
 from epsball.evaluation import probe
 from epsball.models.classifier import Classifier
@@ -69,7 +70,7 @@ def test_restarts_keep_the_worst_case_for_each_image():
     attempts = []
 
     @dataclass(frozen=True)
-    class HalfAtATime(eb.Ascent):
+    class HalfAtATime(parts.Ascent):
         def init(self, problem):
             attempts.append(len(problem.clean))
             return super().init(problem)
@@ -228,11 +229,11 @@ def test_apgd_follows_the_peers_path_from_the_same_start(norm, eps, loss):
     start = images.lerp(toys.pictures(4, seed=5).double(), 0.005)
 
     @dataclass(frozen=True)
-    class FromStart(eb.Apgd):
+    class FromStart(parts.Apgd):
         def start(self, problem):
             return start.clone()
 
-    attack = eb.Attack(FromStart()) + (eb.CrossEntropy() if loss == "ce" else eb.Dlr())
+    attack = eb.Attack(FromStart()) + (parts.CrossEntropy() if loss == "ce" else parts.Dlr())
     ours = attacker(model, images, attack, norm, eps)
     model.register_forward_pre_hook(lambda _, inputs: path.append(inputs[0].detach().clone()))
     with torch.no_grad():

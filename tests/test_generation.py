@@ -15,17 +15,9 @@ from epsball.generation import selection
 from epsball.generation.sampling import Generator
 
 
-def tiny_unet():
-    blocks = {"down_block_types": ["DownBlock2D", "AttnDownBlock2D"], "up_block_types": ["AttnUpBlock2D", "UpBlock2D"]}
-    torch.manual_seed(0)
-    return diffusers.UNet2DModel(16, block_out_channels=(8, 8), layers_per_block=1, norm_num_groups=4, **blocks)
-
-
 @pytest.fixture(scope="module")
 def generator(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("generator")
-    diffusers.DDPMPipeline(tiny_unet(), diffusers.DDPMScheduler()).save_pretrained(folder)
-    return str(folder)
+    return toys.save_generator(tmp_path_factory.mktemp("generator"))
 
 
 def labeller():
@@ -98,7 +90,7 @@ def test_an_interrupted_run_carries_on_to_the_same_images(generator, tmp_path, m
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_samples_that_are_not_finite_are_refused(tmp_path, value):
-    unet = tiny_unet()
+    unet = toys.unet()
     torch.nn.init.constant_(unet.conv_out.bias, value)
     diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()).save_pretrained(tmp_path / "broken")
     with pytest.raises(eb.EpsballError, match="not finite"):

@@ -11,6 +11,7 @@ from pytorch_grad_cam import GradCAM
 from pytorch_grad_cam.utils.model_targets import ClassifierOutputTarget
 
 import epsball as eb
+from epsball import parts
 
 EPS, STEP = 8 / 255, 1 / 255
 PEERS = {
@@ -55,8 +56,8 @@ def test_l2_ascent_equals_torchattacks():
 def test_dim_equals_torchattacks_given_the_same_draws():
     model = toys.cnn()
     images, labels = toys.problem(model, 1, (3, 40, 40))
-    draws, draw = [], eb.DiverseInputs.draw
-    with mock.patch.object(eb.DiverseInputs, "draw", lambda *given: draws.append(draw(*given)) or draws[-1]):
+    draws, draw = [], parts.DiverseInputs.draw
+    with mock.patch.object(parts.DiverseInputs, "draw", lambda *given: draws.append(draw(*given)) or draws[-1]):
         result = ours(model, images, labels, "dim")
     assert 2 < sum(int(rows) < 40 for rows, *_ in draws) < 9
     # The peer draws a size, a top and a left margin, and then whether to use them.

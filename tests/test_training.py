@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from torch.nn import functional as F
 
 import epsball as eb
+from epsball import parts
 from epsball.training import loop, recipes, watch
 from epsball.training.images import augmented
 from epsball.training.losses import Batch, Generalised, Mart, Trades, kl_divergence
@@ -28,7 +29,7 @@ def short_square(monkeypatch):
     """Every run ends in an evaluation, whose 5,000 steps of Square are tested elsewhere."""
     from epsball.attacks import catalogue
 
-    monkeypatch.setitem(catalogue.BASES, "square", catalogue.Base("", eb.Attack(eb.Square(steps=10))))
+    monkeypatch.setitem(catalogue.BASES, "square", catalogue.Base("", eb.Attack(parts.Square(steps=10))))
 
 
 def train(recipe=recipes.DEFAULT, model=UNTRAINED, count=160, **options):
@@ -69,6 +70,7 @@ def test_trades_is_finite_on_extreme_logits():
     assert kl_divergence(clean, adversarial).item() == pytest.approx(math.log(3))
     for loss in (Trades(), Mart(), Generalised()):
         value = loss(lambda logits: logits, Batch(clean, adversarial, torch.tensor([1]), 0, 1))
+        value = torch.dot(*value) if isinstance(value, tuple) else value
         assert all(
             slope.isfinite().all() for slope in torch.autograd.grad(value, (clean, adversarial), materialize_grads=True)
         )
@@ -79,12 +81,12 @@ def test_losses_follow_their_papers():
     labels = torch.tensor([0, 1, 2, 3, 0])
     batch, p, q = Batch(clean, adversarial.requires_grad_(), labels, 0, 1), clean.softmax(1), adversarial.softmax(1)
     divergence, own = (p * (p / q).log()).sum(1), F.one_hot(labels, 4).bool()
-    assert Trades()(lambda z: z, batch).item() == pytest.approx((-p[own].log() + 6 * divergence).mean().item())
+    assert Trades()(lambda z: z, batch).mean().item() == pytest.approx((-p[own].log() + 6 * divergence).mean().item())
     mart = -q[own].log() - (1 - q.masked_fill(own, 0).amax(1)).log() + 5 * divergence * (1 - p[own])
-    assert Mart()(lambda z: z, batch).item() == pytest.approx(mart.mean().item())
+    assert Mart()(lambda z: z, batch).mean().item() == pytest.approx(mart.mean().item())
     ours, theirs = (
         torch.autograd.grad(value, adversarial)[0]
-        for value in (Generalised(0.5)(lambda z: z, batch), -q[own].sqrt().sum())
+        for value in (torch.dot(*Generalised(0.5)(lambda z: z, batch)), -q[own].sqrt().sum())
     )
     torch.testing.assert_close(ours / ours.norm(), theirs / theirs.norm())
 
@@ -96,9 +98,9 @@ def test_kurakins_rule(levels, steps):
 
 
 def batches_of(recipe, **options):
-    with mock.patch.object(loop, "learn", side_effect=loop.learn) as spy:
+    with mock.patch.object(loop.Learner, "__call__", autospec=True, side_effect=loop.Learner.__call__) as spy:
         train(recipe, toys.randomised(toys.untrained()), **options)
-    return [call.args[2] for call in spy.call_args_list]
+    return [call.args[3] for call in spy.call_args_list]
 
 
 @pytest.mark.parametrize(
@@ -149,10 +151,10 @@ def test_a_collapse_is_named_and_the_epoch_before_it_is_kept(tmp_path):
 
     def multi_step(surrogate, *_):
         weights.append(surrogate.classifier.model.fingerprint())
-        return next(scores)
+        return 0.9, next(scores)
 
     with (
-        mock.patch.object(watch, "multi_step_accuracy", multi_step),
+        mock.patch.object(watch, "clean_and_multi_step_accuracy", multi_step),
         mock.patch.object(watch, "accuracy", side_effect=lambda *_: 0.5 + len(weights) / 10),
         pytest.warns(eb.EpsballWarning, match="collapsed at epoch 4.*catastrophic"),
     ):
@@ -196,7 +198,10 @@ def test_augmentation_mirrors_and_shifts():
 def test_the_papers_architectures_take_real_steps(name):
     model = eb.load(f"torchvision:{name}", pretrained=False, size=224 if name == "vit_b_16" else 32)
     with mock.patch("epsball.api.training.before_and_after", side_effect=KeyboardInterrupt) as end:  # noqa: SIM117
-        with mock.patch.object(watch, "multi_step_accuracy", return_value=0), pytest.raises(KeyboardInterrupt):
+        with (
+            mock.patch.object(watch, "clean_and_multi_step_accuracy", return_value=(0, 0)),
+            pytest.raises(KeyboardInterrupt),
+        ):
             train(
                 "fast-fgsm",
                 model,
@@ -266,9 +271,9 @@ def test_other_classes_of_the_same_number_get_their_own_names(tmp_path):
 
 def test_a_model_that_rounds_its_input_is_still_attacked_in_training():
     rounding = toys.Wrapped(toys.cnn(), before=lambda images: (images * 255).round() / 255)
-    with mock.patch.object(loop, "learn", side_effect=loop.learn) as spy:
+    with mock.patch.object(loop.Learner, "__call__", autospec=True, side_effect=loop.Learner.__call__) as spy:
         train("clean(epochs=1),fgsm", rounding)
-    last = spy.call_args.args[2]
+    last = spy.call_args.args[3]
     assert (last.adversarial != last.clean).float().mean() > 0.9
 
 

@@ -1,10 +1,16 @@
 """Small seeded models and images. The command-line tests load this file as a user's own."""
 
+import numpy as np
 import torch
 from PIL import Image
 from timm.models import mlp_mixer
+from timm.models.resnet import BasicBlock, ResNet
+from timm.models.swin_transformer import SwinTransformer
 from timm.models.vision_transformer import VisionTransformer
 from torch import nn
+
+import epsball as eb
+from epsball.attacks.objective import Memory
 
 
 def randomised(model, seed=0):
@@ -50,6 +56,42 @@ def gmlp():
 
 def vit(kind=VisionTransformer):
     return randomised(nn.Sequential(Centre(), kind(16, 4, num_classes=10, embed_dim=24, depth=3, num_heads=2)))
+
+
+def resnet():
+    network = ResNet(BasicBlock, (2, 1, 1, 2), num_classes=10, channels=(8, 8, 16, 16), zero_init_last=False)
+    return randomised(nn.Sequential(Centre(), network))
+
+
+def swin():
+    sizes = {"embed_dim": 16, "depths": (2, 2), "num_heads": (2, 2), "window_size": 4}
+    return randomised(nn.Sequential(Centre(), SwinTransformer(16, 2, num_classes=10, **sizes)))
+
+
+class Homemade(nn.Module):
+    """A residual network of no known family."""
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Conv2d(8, 8, 3, padding=1), nn.Conv2d(8, 8, 1)
+
+        def forward(self, features):
+            return features + self.second(self.first(features).relu())
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.head = nn.Conv2d(3, 8, 4, 4), nn.Linear(8, 10)
+        self.body = nn.Sequential(*(self.Block() for _ in range(3)))
+
+    def forward(self, images):
+        return self.head(self.body(self.stem(4 * images - 2)).mean((2, 3)))
+
+
+def a_pass(images, labels=None, rng=None, clean=None, copy=0):
+    goal = eb.Goal(torch.zeros(len(images), dtype=torch.long) if labels is None else labels)
+    rng = rng or eb.Rng.seeded(0, torch.arange(len(images)))
+    return eb.Pass(rng, images if clean is None else clean, goal, 0.1, Memory.empty(images), copy)
 
 
 def linear(classes, shape=(3, 8, 8)):
@@ -98,3 +140,36 @@ def stripes(count, seed=1, contrast=0.4):
     labels, wave = torch.arange(count) % 3, torch.arange(16) % 2 - 0.5
     patterns = torch.stack([wave[:, None].expand(16, 16), wave.expand(16, 16), torch.zeros(16, 16)])
     return 0.4 + pictures(count, seed=seed) / 5 + contrast * patterns[labels, None], labels
+
+
+def plain():
+    return linear(10, (3, 4, 4)).insert(0, nn.AdaptiveAvgPool2d(4))
+
+
+def exact_mixer():
+    return mixer().double()
+
+
+def save_arrays(path, images, labels):
+    path.parent.mkdir(exist_ok=True)
+    np.savez(path, images=(images * 255).round().byte(), **({} if labels is None else {"labels": labels}))
+    return path
+
+
+def save_stripes(path, count):
+    return save_arrays(path, *stripes(count))
+
+
+def unet():
+    import diffusers
+
+    blocks = {"down_block_types": ["DownBlock2D", "AttnDownBlock2D"], "up_block_types": ["AttnUpBlock2D", "UpBlock2D"]}
+    torch.manual_seed(0)
+    return diffusers.UNet2DModel(16, block_out_channels=(8, 8), layers_per_block=1, norm_num_groups=4, **blocks)
+
+
+def save_generator(folder):
+    import diffusers
+
+    diffusers.DDPMPipeline(unet(), diffusers.DDPMScheduler()).save_pretrained(folder)
+    return str(folder)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from epsball.messages import require
+
 _SATURATION = -12.0
 
 
@@ -60,13 +62,27 @@ class Loss(Protocol):
 class CrossEntropy:
     """Cross-entropy, continued as a straight line where fp32 would round its gradient away."""
 
+    temperature: float = 1.0
+
+    def __post_init__(self) -> None:
+        require(self.temperature > 0, f"The temperature must be above 0, not {self.temperature}.")
+
     def __call__(self, logits: Tensor, goal: Goal) -> Tensor:
+        logits = logits if self.temperature == 1 else logits / self.temperature
         classes = goal.labels if goal.targets is None else goal.targets
         # Cross-entropy is softplus(log_odds), so both branches have gradients of the same direction.
         log_odds = without(logits, classes).logsumexp(1) - pick(logits, classes)
         tangent = math.exp(_SATURATION) * (1 + log_odds - _SATURATION)
         loss = torch.where(log_odds < _SATURATION, tangent, F.cross_entropy(logits, classes, reduction="none"))
         return loss if goal.targets is None else -loss
+
+
+@dataclass(frozen=True)
+class Logit:
+    """The target's logit alone, which keeps targeted transfer growing with the steps (Zhao et al., 2021)."""
+
+    def __call__(self, logits: Tensor, goal: Goal) -> Tensor:
+        return -pick(logits, goal.labels) if goal.targets is None else pick(logits, goal.targets)
 
 
 @dataclass(frozen=True)

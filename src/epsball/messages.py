@@ -15,6 +15,14 @@ class EpsballError(ValueError):
     """A mistake in the input. The message names the cause and the cure."""
 
 
+class DifferentJob(EpsballError):
+    """A folder holds the result of other inputs."""
+
+
+class Unavailable(EpsballError):
+    """A model or data set is named correctly, and cannot be downloaded."""
+
+
 class EpsballWarning(UserWarning):
     """Something that bears on how far a result can be trusted."""
 
@@ -70,7 +78,7 @@ def unknown(kind: str, name: object, choices: Iterable[str]) -> EpsballError:
     known = list(choices)
     close = difflib.get_close_matches(str(name), known, n=1)
     guess = f" Did you mean {close[0]!r}?" if close else ""
-    listing = f" Choose from: {', '.join(known)}." if 0 < len(known) <= 25 else ""
+    listing = f" Choose from: {', '.join(known)}." if 0 < len(known) <= (12 if close else 40) else ""
     return EpsballError(f"Unknown {kind} {name!r}.{guess}{listing}")
 
 

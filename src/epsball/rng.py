@@ -46,6 +46,10 @@ class Rng:
         """Uniform in (0, 1), never at either end."""
         return (self._lanes(torch.int32, shape) & (2**23 - 1)).float().add_(0.5).mul_(2.0**-23)
 
+    def centred(self, *shape: int) -> Tensor:
+        """Uniform in (-1, 1) to 16 bits, which is cheaper, and enough for noise."""
+        return self._lanes(torch.int16, shape).float().add_(0.5).mul_(2.0**-15)
+
     def normal(self, *shape: int) -> Tensor:
         return self.uniform(*shape).mul_(2).sub_(1).erfinv_().mul_(math.sqrt(2))
 

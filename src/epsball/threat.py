@@ -61,9 +61,13 @@ class Threat(ABC):
     def to_8_bits(self, images: Tensor, clean: Tensor) -> Tensor:
         """The images rounded to whole levels, still inside the ball. `clean` must be at whole levels."""
 
+    def per_value(self, values: int) -> float:
+        """How far each of an image's values moves in an even change of length 1."""
+        return 1.0
+
     def is_finer_than_a_level(self, values: int) -> bool:
         """Whether an image of this many values typically changes by less than bf16 can resolve."""
-        return self.eps * LEVELS < 1 - 1e-6
+        return self.eps * self.per_value(values) * LEVELS < 1 - 1e-6
 
     def for_8_bits(self) -> "Threat":
         """The part of this threat that a saved file can hold."""
@@ -129,8 +133,8 @@ class L2(Threat):
         heading = normalised(rng.at("heading").normal(*clean.shape[1:]).to(clean.dtype), 2)
         return heading * per_image(rng.at("radius").uniform().to(clean.dtype) * self.eps)
 
-    def is_finer_than_a_level(self, values: int) -> bool:
-        return self.eps * LEVELS < math.sqrt(values)
+    def per_value(self, values: int) -> float:
+        return 1 / math.sqrt(values)
 
     def to_8_bits(self, images: Tensor, clean: Tensor) -> Tensor:
         # Rounding may lengthen a small change or erase it, so look for the largest multiple that still fits.

@@ -6,64 +6,38 @@ from epsball.api.generating import generate
 from epsball.api.inspecting import fit_heads, gradcam
 from epsball.api.jobs import Result
 from epsball.api.training import Training, train
-from epsball.attacks.apgd import Apgd
-from epsball.attacks.ascent import Ascent
 from epsball.attacks.attack import Attack
-from epsball.attacks.carlini import CarliniWagner
 from epsball.attacks.catalogue import PAPER_ATTACKS, parse_attack
-from epsball.attacks.demon import MaxwellsDemon
-from epsball.attacks.exits import SelfEnsemble, TokenRefinement
-from epsball.attacks.fab import Fab
 from epsball.attacks.heads import Heads
-from epsball.attacks.jsma import Jsma
-from epsball.attacks.nes import Nes
-from epsball.attacks.objective import Edit, Objective, View
-from epsball.attacks.rules import Momentum, Rule, TranslationInvariance
-from epsball.attacks.square import Square
-from epsball.attacks.universal import Universal
-from epsball.attacks.views import DiverseInputs
+from epsball.attacks.objective import Edit, Pass, View
+from epsball.attacks.rules import Position, Rule
 from epsball.data.dataset import Dataset
 from epsball.data.opening import dataset
-from epsball.losses import CrossEntropy, Dlr, Goal, Margin
+from epsball.losses import Goal
 from epsball.messages import EpsballError, EpsballWarning
 from epsball.models.loading import load
 from epsball.models.model import Model
 from epsball.rng import Rng
+from epsball.team import teamwork
 
 __all__ = [
     "PAPER_ATTACKS",
-    "Apgd",
-    "Ascent",
     "Attack",
     "AttackResult",
-    "CarliniWagner",
-    "CrossEntropy",
     "Dataset",
-    "DiverseInputs",
-    "Dlr",
     "Edit",
     "EpsballError",
     "EpsballWarning",
     "Evaluation",
-    "Fab",
     "Goal",
     "Heads",
-    "Jsma",
-    "Margin",
-    "MaxwellsDemon",
     "Model",
-    "Momentum",
-    "Nes",
-    "Objective",
+    "Pass",
+    "Position",
     "Result",
     "Rng",
     "Rule",
-    "SelfEnsemble",
-    "Square",
-    "TokenRefinement",
     "Training",
-    "TranslationInvariance",
-    "Universal",
     "View",
     "attack",
     "dataset",
@@ -73,6 +47,7 @@ __all__ = [
     "gradcam",
     "load",
     "parse_attack",
+    "teamwork",
     "train",
     "transfer",
 ]

@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from os import PathLike
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from epsball import store
+from epsball import outputs
 from epsball.api.jobs import Folder, Job, Result, running, several
 from epsball.attacks.attack import Attack, describe
 from epsball.attacks.catalogue import parse_attack
@@ -24,6 +25,7 @@ from epsball.models.loading import ModelLike, as_model, load
 from epsball.models.model import Model
 from epsball.models.runtime import Device
 from epsball.stats import share, wilson
+from epsball.team import team
 from epsball.threat import Amount, parse_amount, parse_threat
 
 HeadsLike = Heads | str | PathLike[str]
@@ -52,11 +54,12 @@ def attack(
     model: ModelLike,
     images: Any,
     labels: Any = None,
-    attack: str | Attack = "mim",
+    attack: str | Attack = "auto",
     *,
     eps: Amount | None = None,
     norm: str = "linf",
     steps: int | None = None,
+    passes: int | None = None,
     step_size: Amount | None = None,
     targets: Any = None,
     heads: HeadsLike | None = None,
@@ -80,22 +83,22 @@ def attack(
     """
     settings = Settings(seed, batch_size, precision, device, allow_low_accuracy)
     with running("attack", settings) as job:
-        threat, attacks = parse_threat(eps, norm), _attacks([attack], steps, step_size)
+        threat, attacks = parse_threat(eps, norm), _attacks([attack], steps, passes, step_size)
         data, models = dataset(images, labels), [as_model(model)]
         rounds = out is not None or data.path is not None
         plan = Plan(models, models, attacks, threat, targets, _heads(heads), False, True, rounds, out is not None)
         work = _prepare(job, plan, data, settings, out, overwrite)
         given = data.source.images if isinstance(data.source, Tensors) else torch.empty(0, *work.image_shape)
-        kept = [given.new_empty(0, *given.shape[1:], dtype=torch.float32)]
-        files = store.png_names(data) if job.folder else {}
+        kept: list[Tensor] = []
+        files = outputs.png_names(data) if job.folder else {}
 
         def keep(ids: Tensor, clean: Tensor, adversarial: Tensor) -> None:
             if keep_images:
                 kept.append(adversarial.to(given.device))
             if job.folder:
                 for id_, before, after in zip(ids.tolist(), clean, adversarial, strict=True):
-                    store.write_png(before, job.folder / "clean" / files[id_])
-                    store.write_png(after, job.folder / "images" / files[id_])
+                    outputs.write_png(before, job.folder / "clean" / files[id_])
+                    outputs.write_png(after, job.folder / "images" / files[id_])
 
         rows, summary = work.run(keep)
         rows["success"] = (rows.prediction != rows.label).where(rows.aim == NO_AIM, rows.prediction == rows.aim)
@@ -107,7 +110,12 @@ def attack(
         rates["robust_accuracy"] = share(robust, len(rows))
         result = job.finish(summary | rates | {"interval": wilson(robust, len(rows))}, rows, work.examples)
         success = torch.tensor(rows.success.to_numpy(bool), device=given.device)
-        made, queries = torch.cat(kept), torch.tensor(rows.queries.to_numpy(int))
+        # The processes took the pools in turn.
+        pools = [
+            pool.to(given.device) for turn in zip_longest(*team().gather(kept)) for pool in turn if pool is not None
+        ]
+        made = torch.cat([given.new_empty(0, *given.shape[1:], dtype=torch.float32), *pools])
+        queries = torch.tensor(rows.queries.to_numpy(int))
         return AttackResult(
             **vars(result), images=made, success=success, queries=queries, attack=work.attacks[0], **rates
         )
@@ -118,11 +126,12 @@ def transfer(
     targets: ModelLike | Sequence[ModelLike],
     images: Any,
     labels: Any = None,
-    attacks: str | Attack | Sequence[str | Attack] = "mim",
+    attacks: str | Attack | Sequence[str | Attack] = "auto",
     *,
     eps: Amount | None = None,
     norm: str = "linf",
     steps: int | None = None,
+    passes: int | None = None,
     step_size: Amount | None = None,
     aim: Any = None,
     heads: HeadsLike | Sequence[HeadsLike] | None = None,
@@ -142,7 +151,7 @@ def transfer(
     """
     settings = Settings(seed, batch_size, precision, device, allow_low_accuracy)
     with running("transfer", settings) as job:
-        threat, parsed = parse_threat(eps, norm, 16 / 255), _attacks(several(attacks), steps, step_size)
+        threat, parsed = parse_threat(eps, norm, 16 / 255), _attacks(several(attacks), steps, passes, step_size)
         data = dataset(images, labels)
         from_, to = _models(several(sources), several(targets))
         rounds = data.path is not None
@@ -153,32 +162,40 @@ def transfer(
 
 
 def _prepare(job: Job, plan: Plan, data: Dataset, settings: Settings, out: Folder, overwrite: bool) -> Transfer:
-    options = {
-        "threat": repr(plan.threat),
-        "attacks": [describe(one) for one in plan.attacks],
-        "aim": plan.aim.tolist() if hasattr(plan.aim, "tolist") else plan.aim,
-        "heads": [repr(heads) for heads in plan.heads],
-        "only_correct": plan.only_correct,
-        "seed": settings.seed,
-    }
-    job.write_to(out, overwrite, data, [*plan.sources, *plan.targets], **options)
-    work = Transfer(plan, data, settings)
-    for heads in work.heads if job.folder else ():
+    job.write_to(out, overwrite, data.path, [*plan.sources, *plan.targets])
+    job.identify(
+        models=job.models,
+        sources=[model.name for model in plan.sources],
+        targets=[model.name for model in plan.targets],
+        attacks=[describe(one) for one in plan.attacks],
+        threat=repr(plan.threat),
+        aim=plan.aim.tolist() if hasattr(plan.aim, "tolist") else plan.aim,
+        heads=[repr(heads) for heads in plan.heads],
+        only_correct=plan.only_correct,
+        seed=settings.seed,
+        precision=settings.precision,
+    )
+    work = Transfer(plan, data, settings, job.shards)
+    job.begin(data=work.inputs, behaviour=job.folder and work.signatures)
+    for heads in work.heads if job.folder and team().leads else ():
         heads.save(f"{job.folder}/heads/{heads.fingerprint()}.safetensors")
     return work
 
 
-def _attacks(attacks: Sequence[str | Attack], steps: int | None, step_size: Amount | None) -> list[Attack]:
+def _attacks(
+    attacks: Sequence[str | Attack], steps: int | None, passes: int | None, step_size: Amount | None
+) -> list[Attack]:
     size = None if step_size is None else parse_amount(step_size, "The step size")
-    return [parse_attack(one).with_steps(steps, size) for one in attacks]
+    return [parse_attack(one).with_steps(steps, size, passes) for one in attacks]
 
 
 def _heads(heads: HeadsLike | Sequence[HeadsLike] | None) -> list[Heads]:
     return [] if heads is None else [one if isinstance(one, Heads) else Heads.load(one) for one in several(heads)]
 
 
-def _models(sources: list[ModelLike], targets: list[ModelLike]) -> tuple[list[Model], list[Model]]:
+def _models(sources: list[Any], targets: list[Any]) -> tuple[list[Model], list[Model]]:
     """A model that is both source and target is loaded once. Different models get different names."""
+    sources, targets = ([tuple(one) if isinstance(one, list) else one for one in side] for side in (sources, targets))
     loaded: dict[ModelLike, Model] = {}
     uses: Counter[str] = Counter()
     for given in dict.fromkeys([*sources, *targets]):

@@ -61,8 +61,10 @@ def evaluate(
         amounts = [part for one in several(eps) for part in (one.split(",") if isinstance(one, str) else [one])]
         threats = [parse_threat(amount, norm) for amount in amounts]
         data, loaded = dataset(images, labels), as_model(model)
-        job.write_to(out, overwrite, data, [loaded], threats=repr(threats), suite=suite, seed=seed)
-        work = Robustness(loaded, data, threats, suite, settings, illustrated=out is not None)
+        job.write_to(out, overwrite, data.path, [loaded])
+        job.identify(models=job.models, threats=repr(threats), suite=suite, seed=seed, precision=precision)
+        work = Robustness(loaded, data, threats, suite, settings, job.shards, illustrated=out is not None)
+        job.begin(data=work.inputs, behaviour=job.folder and [work.samples.classifier.signature])
         home, classifier = getattr(images, "device", "cpu"), work.samples.classifier
         kept = torch.empty(len(data) * keep_images, *classifier.example.shape[1:], dtype=classifier.dtype, device=home)
         for positions in work.samples.pools(classifier.batch_size) if keep_images else ():

@@ -1,12 +1,14 @@
 """`generate`."""
 
 import json
+from contextlib import ExitStack
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from epsball import store
 from epsball.api.jobs import running
 from epsball.data.decoding import to_picture
 from epsball.data.opening import dataset
@@ -17,6 +19,7 @@ from epsball.messages import note, require
 from epsball.models.classifier import Classifier
 from epsball.models.loading import ModelLike, as_model
 from epsball.models.runtime import Device, pick_device
+from epsball.team import team
 
 
 def generate(
@@ -40,8 +43,6 @@ def generate(
     than `min_confidence` are dropped, and `balance` keeps as many of each class. Calling it again carries on, also
     to a larger `count`. Pass the folder to `train` as `generated`.
     """
-    from torchvision.utils import make_grid
-
     from epsball.generation.selection import fill
     from epsball.generation.shards import FORMAT_VERSION, Shards
 
@@ -51,7 +52,8 @@ def generate(
     folder = Path(out).expanduser()
     foreign = not any(folder.glob("*.parquet")) and any(not path.name.startswith(".") for path in folder.glob("*"))
     require(not foreign, f"{folder} holds other files. Choose an empty folder as --out.")
-    with running("generate", Settings(seed, device=device)):
+    with running("generate", Settings(seed, device=device)), ExitStack() as stack:
+        team().lead(lambda: stack.enter_context(store.locked(folder)))
         model, place = as_model(labeller), pick_device(device)
         source = Generator(generator, sampler, steps, seed, place, precision)
         source.batch_size = batch_size or source.batch_size
@@ -67,8 +69,14 @@ def generate(
         fill(shards, source, classifier, count, min_confidence, balance)
         summary = {"format_version": FORMAT_VERSION, "kind": "generate", "images": shards.kept, "drawn": shards.drawn}
         summary |= about | {"labeller": model.name, "class_counts": shards.counts.tolist()}
-        images, labels = dataset(folder, limit=100).tensors()
-        assert labels is not None
-        to_picture(make_grid(images[torch.argsort(labels, stable=True)], nrow=10)).save(folder / "samples.png")
-        write_atomically(folder / "summary.json", json.dumps(summary, indent=1).encode())
+        team().lead(lambda: _describe(folder, summary))
         return summary
+
+
+def _describe(folder: Path, summary: dict[str, Any]) -> None:
+    from torchvision.utils import make_grid
+
+    images, labels = dataset(folder, limit=100).tensors()
+    assert labels is not None
+    to_picture(make_grid(images[torch.argsort(labels, stable=True)], nrow=10)).save(folder / "samples.png")
+    write_atomically(folder / "summary.json", json.dumps(summary, indent=1).encode())

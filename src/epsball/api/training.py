@@ -1,11 +1,10 @@
 """`train`."""
 
-import hashlib
 from dataclasses import asdict, dataclass, field, replace
 from os import PathLike
 from typing import Any
 
-from epsball.api.jobs import Folder, Result, data_fingerprint, running
+from epsball.api.jobs import Folder, Result, running
 from epsball.attacks.attack import describe
 from epsball.data.dataset import Dataset
 from epsball.data.opening import dataset
@@ -17,6 +16,8 @@ from epsball.models.loading import ModelLike, as_model
 from epsball.models.model import Model
 from epsball.models.runtime import Device, pick_device
 from epsball.rows import evenly_spread
+from epsball.shards import digest
+from epsball.team import team
 from epsball.threat import Amount, parse_amount
 from epsball.training import checkpoints, recipes, watch
 from epsball.training.adapting import adapt
@@ -114,16 +115,20 @@ def train(
             drawn, unseen = split(drawn, held_out_count(len(drawn), None), seed)
         trainer = Trainer(adapted, plan, Material(real, checked, drawn, teacher), precision)
 
-        identity = {"plan": describe(plan), "held_out": held_out, "generated": extra and data_fingerprint(extra)}
         models = [trainee] if teacher is None else [trainee, teacher]
-        identity["models"] = [_starting_point(trainee, adapted.fresh), teacher and teacher.fingerprint()]
-        folder = job.write_to(out, overwrite, data, models, lasting=checkpoints.FILES, **identity)
-        if folder is not None:
-            trained.write_card(folder, trainee)
+        if (folder := job.write_to(out, overwrite, data.path, models, checkpoints.FILES)) is not None:
+            job.begin(
+                plan=describe(plan),
+                held_out=held_out,
+                data=digest(real.pixels, real.labels),
+                generated=drawn and digest(drawn.pixels, drawn.labels),
+                models=[_starting_point(trainee, adapted.fresh), teacher and teacher.fingerprint()],
+            )
+            team().lead(lambda: trained.write_card(folder, trainee))
             checkpoints.resume(trainer, folder)
         trainer.run(lambda: checkpoints.save(trainer, folder) if folder else None)
 
-        rows, summary, examples = before_and_after(trainer, final, settings, illustrated=out is not None)
+        rows, summary, examples = before_and_after(trainer, final, settings, job.shards, illustrated=out is not None)
         best, history = trainer.model_with("best"), [asdict(epoch) for epoch in trainer.history]
         summary |= {"recipe": recipe, "plan": describe(plan), "history": history, "kept_epoch": trainer.kept_epoch}
         summary |= {"training_images": len(real), "held_out_images": held_out, "generated_images": len(drawn or ())}
@@ -131,8 +136,9 @@ def train(
         if unseen is not None and plan.phases[-1].examples == "generated":  # the paper's "DDPM accuracy"
             own = relabelled(unseen, trainer.surrogate_of(trainer.model_with("phase start")).classifier)
             threat = plan.threat(plan.judged_phase)
+            summary["unseen_generated_images"] = len(own)
             summary["generated_accuracy"] = watch.accuracy(trainer.surrogate_of(best), own, None, threat, seed)
-        job.record(data, [best, *models[1:]])
+        job.record(data.path, [best, *models[1:]])
         result = job.finish(summary, rows, examples)
         figures = {name: summary[name] for name in ("clean_accuracy", "robust_accuracy", "interval", "history")}
         return Training(**vars(result), model=best, **figures)
@@ -146,7 +152,7 @@ def _starting_point(model: Model, fresh: bool) -> str:
         model.class_names,
         *(v is None or v.tolist() for v in (model.mean, model.std)),
     )
-    return hashlib.sha256(repr((model, preprocessing, fresh or model.fingerprint())).encode()).hexdigest()[:16]
+    return digest(model, preprocessing, fresh or model.fingerprint())
 
 
 def _spread(data: Dataset, limit: int) -> Dataset:

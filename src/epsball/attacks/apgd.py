@@ -33,6 +33,9 @@ class ApgdState(State):
 class Apgd(Search[ApgdState]):
     steps: int = 100
 
+    def steps_within(self, readings: int) -> int:
+        return readings - 1
+
     def start(self, problem: Problem) -> Tensor:
         noise = problem.threat.sample(problem.clean, problem.rng.at("start"))
         length = problem.threat.distance(noise, torch.zeros_like(noise)).clamp_min(1e-30)

@@ -1,6 +1,6 @@
 """Steepest ascent with a fixed step: FGSM, BIM, PGD, MIM and their relatives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -23,15 +23,26 @@ class Ascent(Search[AscentState]):
     """By default the steps add up to 2.5 eps, and none is shorter than eps / 8."""
     random_start: bool = False
     rules: tuple[Rule, ...] = ()
+    share: float | None = field(default=None, kw_only=True)
+    """The step as a share of eps, where no `step_size` is given."""
 
     stops_early: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.step_size is None or self.step_size > 0, f"The step size must be above 0, not {self.step_size}.")
+        require(self.share is None or self.share > 0, f"The step's share of eps must be above 0, not {self.share}.")
+
+    @property
+    def readings(self) -> int:
+        """How often a step reads the objective."""
+        return 1 + sum(rule.readings for rule in self.rules)
+
+    def steps_within(self, readings: int) -> int:
+        return readings // self.readings
 
     def stride(self, eps: float) -> float:
-        return self.step_size or eps * max(2.5 / self.steps, 1 / 8)
+        return self.step_size or eps * (self.share or max(2.5 / self.steps, 1 / 8))
 
     def init(self, problem: Problem) -> AscentState:
         images = problem.clean
@@ -40,12 +51,16 @@ class Ascent(Search[AscentState]):
         return AscentState(images, problem.unknown_margin(), tuple(rule.init(problem.clean) for rule in self.rules))
 
     def step(self, state: AscentState, problem: Problem, index: int) -> AscentState:
-        gradient = self.slope(state.images, problem, index)
-        memories = []
-        for rule, memory in zip(self.rules, state.memories, strict=True):
-            gradient, memory = rule.update(gradient, memory, Position(problem, state.images, index))
+        stride, images, positions = self.stride(problem.threat.eps), state.images, list[Position]()
+        reach = stride * problem.threat.per_value(images[0].numel())
+        for rule, memory in zip(reversed(self.rules), reversed(state.memories), strict=True):
+            positions.insert(0, Position(problem, images, index, reach))
+            images = rule.probe(memory, positions[0])
+        gradient, memories = self.slope(images, problem, index), []
+        for rule, memory, position in zip(self.rules, state.memories, positions, strict=True):
+            gradient, memory = rule.update(gradient, memory, position)
             memories.append(memory)
-        moved = state.images.add(problem.threat.direction(gradient), alpha=self.stride(problem.threat.eps))
+        moved = state.images.add(problem.threat.direction(gradient), alpha=stride)
         return AscentState(problem.project(moved), state.margin, tuple(memories))
 
     def slope(self, images: Tensor, problem: Problem, index: int) -> Tensor:

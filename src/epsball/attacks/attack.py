@@ -1,7 +1,6 @@
 """An attack: an objective and a search."""
 
 import dataclasses
-import hashlib
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,10 +8,12 @@ from torch import Tensor
 
 from epsball.attacks.ascent import Ascent
 from epsball.attacks.driver import Search
+from epsball.attacks.heads import Heads
 from epsball.attacks.objective import Edit, Exits, Objective, View
 from epsball.attacks.rules import Momentum, Rule
 from epsball.losses import Loss
 from epsball.messages import EpsballError, require
+from epsball.shards import digest
 
 Part = View | Edit | Exits | Rule | Loss
 
@@ -27,10 +28,13 @@ class Attack:
     """Attempts from different random draws, each on the images that are left."""
     rivals: int = 0
     """If set, an untargeted attack aims in turn at this many of the likeliest other classes."""
+    passes: int | None = None
+    """If set, the search takes as many steps as fit into this many passes of each image through a model."""
     name: str = field(default="custom", compare=False)
 
     def __post_init__(self) -> None:
         require(self.restarts >= 1 and self.rivals >= 0, "restarts must be at least 1, and rivals at least 0.")
+        require(self.passes is None or self.passes >= 1, f"An attack needs at least 1 pass, not {self.passes}.")
 
     def __add__(self, part: Part) -> "Attack":
         return self.including(part, getattr(part, "__name__", type(part).__name__).lower())
@@ -47,23 +51,25 @@ class Attack:
         elif not isinstance(part, Rule):
             objective = replace(objective, loss=part)
         elif isinstance(search, Ascent):
-            # Momentum remembers what the other rules made of the gradient.
-            rules = sorted((*search.rules, part), key=lambda rule: isinstance(rule, Momentum))
+            kept = [rule for rule in search.rules if not (isinstance(rule, Momentum) and isinstance(part, Momentum))]
+            rules = sorted((*kept, part), key=lambda rule: rule.order)
             search = replace(search, rules=tuple(rules))
         else:
             raise EpsballError(f"{label} shapes the steps of bim, pgd or mim. It cannot be added to {self.name}.")
         return replace(self, search=search, objective=objective, name=f"{self.name}+{label}")
 
-    def with_steps(self, steps: int | None, step_size: float | None) -> "Attack":
-        """A job's `steps` and `step_size`. They leave alone what the attack's own name has fixed."""
+    def with_steps(self, steps: int | None, step_size: float | None, passes: int | None = None) -> "Attack":
+        """A job's `steps`, `step_size` and `passes`. They leave alone what the attack's own name has fixed."""
+        require(steps is None or passes is None, "Give --steps or --passes, not both.")
         base = self.name.partition("+")[0]
         changes: dict[str, Any] = {}
-        if steps is not None and base != "fgsm" and "steps=" not in base:
+        fixed = base == "fgsm" or "steps=" in base or self.passes is not None
+        if steps is not None and not fixed:
             changes["steps"] = steps
         if step_size is not None and base != "fgsm" and "step_size=" not in base:
             require(hasattr(self.search, "step_size"), f"{base} chooses its own step size.")
             changes["step_size"] = step_size
-        return replace(self, search=replace(self.search, **changes))
+        return replace(self, search=replace(self.search, **changes), passes=self.passes if fixed else passes)
 
 
 def describe(value: Any) -> Any:
@@ -71,7 +77,16 @@ def describe(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return {"type": type(value).__name__, **{name: describe(item) for name, item in vars(value).items()}}
     if isinstance(value, Tensor):
-        return hashlib.sha256(value.cpu().numpy().tobytes()).hexdigest()[:16]
+        return digest(value)[:16]
     if isinstance(value, tuple):
         return [describe(item) for item in value]
     return value if isinstance(value, bool | int | float | str | None) else getattr(value, "__name__", repr(value))
+
+
+def is_own(value: Any) -> bool:
+    """Whether an attack is made of epsball's parts alone, so that `describe` says all there is to it."""
+    if dataclasses.is_dataclass(value):
+        return type(value).__module__.startswith("epsball.") and all(map(is_own, vars(value).values()))
+    if isinstance(value, tuple):
+        return all(map(is_own, value))
+    return isinstance(value, bool | int | float | str | Tensor | Heads | None)

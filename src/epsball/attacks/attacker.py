@@ -1,5 +1,6 @@
 """An attack bound to a model, a threat and a seed."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -7,15 +8,16 @@ from torch import Tensor
 
 from epsball.attacks.ascent import Ascent
 from epsball.attacks.attack import Attack
+from epsball.attacks.auto import Auto
 from epsball.attacks.driver import Outcome, Patience, run
-from epsball.attacks.problem import Problem, Tally
+from epsball.attacks.problem import Problem
 from epsball.losses import Goal, rivals
 from epsball.messages import require, warn
-from epsball.models.classifier import magnitude
+from epsball.models.classifier import Classifier, magnitude
 from epsball.models.surrogate import Surrogate
 from epsball.progress import Advance, ignore
 from epsball.rng import Rng
-from epsball.rows import chunks
+from epsball.team import team
 from epsball.threat import Threat
 
 _DECISIVE = 1e-5
@@ -41,9 +43,7 @@ class Attacker:
             not search.needs_gradients or self.surrogate.differentiable,
             f"{name} needs gradients, and {self.surrogate.classifier.model.name} gives none. Use square or nes.",
         )
-        if self.attack.objective.edits:
-            self.surrogate.blocks  # noqa: B018
-        self.attack.objective.exits.check(self.surrogate)
+        self.attack.objective.check(self.surrogate)
         if isinstance(search, Ascent) and search.stride(self.threat.eps) * search.steps < self.threat.eps * (1 - 1e-6):
             warn(
                 f"{name}'s steps add up to less than eps, so it cannot use its whole budget. Take more or longer ones."
@@ -52,7 +52,7 @@ class Attacker:
     def problem(self, clean: Tensor, goal: Goal, ids: Tensor) -> Problem:
         threat = self.threat.for_8_bits() if self.rounds else self.threat
         rng = Rng.seeded(self.seed, ids.to(clean.device))
-        return Problem(self.surrogate, self.attack.objective, threat, clean, goal, rng, Tally.empty(clean))
+        return Problem.fresh(self.surrogate, self.attack.objective, threat, clean, goal, rng)
 
     def __call__(
         self, clean: Tensor, goal: Goal, ids: Tensor, advance: Advance = ignore, patience: Patience | None = None
@@ -87,13 +87,15 @@ class Attacker:
         goal, classifier = problem.goal, self.surrogate.classifier
         if not self.attack.rivals or goal.targets is not None:
             return [goal]
-        batches = chunks(len(problem.clean), classifier.batch_size)
-        logits = torch.cat([classifier.exact_logits(problem.clean[rows]) for rows in batches])
+        logits = classifier.logits_in_batches(problem.clean)
         return [Goal(goal.labels, rival, any_class=True) for rival in rivals(logits, goal.labels, self.attack.rivals).T]
 
     def _attempt(self, problem: Problem, advance: Advance, patience: Patience | None) -> Outcome:
         search = self.attack.search.suited_to(problem.threat)
-        outcome = run(search, problem, self._confirm if self._stops_early else None, patience, advance)
+        if isinstance(search, Auto):
+            outcome = search.run(problem, self._confirm, advance)
+        else:
+            outcome = run(search, problem, self._confirm if self._stops_early else None, patience, advance)
         if not self.rounds:
             return outcome
         if search.minimises_distance:  # the smallest change that works seldom still works once it is rounded
@@ -110,7 +112,17 @@ class Attacker:
         return problem.goal.margin(scores) > _DECISIVE * magnitude(scores)
 
 
-def pool_size(example: Tensor, batch_size: int) -> int:
-    """How many images a search works on at once: several of the model's batches, but few enough to stay in cache."""
-    values = 2**21 if example.device.type == "cpu" else 2**25
-    return max(values // example[0].numel() // batch_size, 1) * batch_size
+def pool_size(classifier: Classifier, images: int) -> int:
+    """How many images a search works on at once: several of the model's batches, but few enough to stay in cache.
+
+    On CPUs it does not depend on the team, so that any number of processes does the same arithmetic.
+    """
+    batch_size, on_cpu = classifier.batch_size, classifier.device.type == "cpu"
+    size = max((2**21 if on_cpu else 2**25) // classifier.example.numel() // batch_size, 1) * batch_size
+    return size if on_cpu else min(size, max(math.ceil(images / team().size), 1))
+
+
+def precision_for(asked: str, threat: Threat, example: Tensor, needs_exact_scores: bool = False) -> str:
+    """Low precision would flatter a model under a budget of less than a level, so "auto" is fp32 there."""
+    delicate = needs_exact_scores or threat.is_finer_than_a_level(example.shape[1:].numel())
+    return "fp32" if asked == "auto" and delicate else asked

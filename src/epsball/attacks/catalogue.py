@@ -6,18 +6,23 @@ from dataclasses import dataclass, field, replace
 from epsball.attacks.apgd import Apgd
 from epsball.attacks.ascent import Ascent
 from epsball.attacks.attack import Attack, Part
+from epsball.attacks.attention import ForwardRefinement, PayNoAttention, TokenGradientRegularisation
+from epsball.attacks.auto import Auto
+from epsball.attacks.backward import SkipGradient, SmoothBackward
 from epsball.attacks.carlini import CarliniWagner
 from epsball.attacks.demon import MaxwellsDemon
 from epsball.attacks.exits import SelfEnsemble, TokenRefinement
 from epsball.attacks.fab import Fab
-from epsball.attacks.grammar import configured, terms
 from epsball.attacks.jsma import Jsma
+from epsball.attacks.mosaics import BlockShuffle, RandomOperators, StructureInvariance
 from epsball.attacks.nes import Nes
-from epsball.attacks.rules import Momentum, TranslationInvariance
+from epsball.attacks.rules import Compression, FlatRegion, Momentum, Nesterov, TranslationInvariance, VarianceTuning
 from epsball.attacks.square import Square
+from epsball.attacks.tones import Admix, Colour, Fade, Noise, PatchOut, ScaleInvariance
 from epsball.attacks.universal import Universal
-from epsball.attacks.views import DiverseInputs
-from epsball.losses import Dlr, Margin
+from epsball.attacks.views import DiverseInputs, DiversityEnsemble, Turn, Zoom
+from epsball.grammar import configured, options_of, terms
+from epsball.losses import CrossEntropy, Dlr, Logit, Margin
 from epsball.messages import require, unknown
 
 
@@ -29,12 +34,21 @@ class Base:
 
 
 BASES = {
+    "auto": Base("The strongest composition that we know for the source, in 40 passes", Attack(Auto())),
     "fgsm": Base("One step to the edge of the ball (Goodfellow et al., 2015)", Attack(Ascent(steps=1))),
     "bim": Base("Repeated small steps (Kurakin et al., 2017)"),
     "pgd": Base("bim from a random start (Madry et al., 2018)", Attack(Ascent(random_start=True))),
     "mim": Base("bim with momentum (Dong et al., 2018)", modifiers=("mi",)),
     "dim": Base("mim+di", modifiers=("mi", "di")),
     "tim": Base("mim+ti", modifiers=("mi", "ti")),
+    "nim": Base("bim+ni", modifiers=("ni",)),
+    "sim": Base("nim+si", modifiers=("ni", "si")),
+    "vmi": Base("mim+vt", modifiers=("mi", "vt")),
+    "admix": Base("mim+admix+si", modifiers=("mi", "admix", "si")),
+    "dem": Base("mim+dem, with steps as long as eps", Attack(Ascent(share=1)), ("mi", "dem")),
+    "mef": Base("bim+mi(decay=0.5)+mef", Attack(Ascent(20, share=0.1, rules=(Momentum(0.5),))), ("mef",)),
+    "pna": Base("mim+pna+patchout", modifiers=("mi", "pna", "patchout")),
+    **{name: Base(f"mim+{name}", modifiers=("mi", name)) for name in ("sia", "bsr", "ops", "sgm", "bpa", "tgr", "fpr")},
     "apgd": Base("Auto-PGD, which needs no step size (Croce and Hein, 2020)", Attack(Apgd())),
     "apgd-ce": Base("apgd, by its name in AutoAttack", Attack(Apgd())),
     "apgd-dlr": Base("apgd+dlr", Attack(Apgd()), ("dlr",)),
@@ -49,11 +63,34 @@ BASES = {
 
 MODIFIERS: dict[str, Part] = {
     "mi": Momentum(),
-    "di": DiverseInputs(),
+    "ni": Nesterov(),
+    "vt": VarianceTuning(),
+    "mef": FlatRegion(),
     "ti": TranslationInvariance(),
+    "compress": Compression(),
+    "di": DiverseInputs(),
+    "dem": DiversityEnsemble(),
+    "si": ScaleInvariance(),
+    "admix": Admix(),
+    "sia": StructureInvariance(),
+    "bsr": BlockShuffle(),
+    "ops": RandomOperators(),
+    "patchout": PatchOut(),
+    "zoom": Zoom(),
+    "turn": Turn(),
+    "fade": Fade(),
+    "noise": Noise(),
+    "colour": Colour(),
+    "ma": MaxwellsDemon(),
+    "sgm": SkipGradient(),
+    "bpa": SmoothBackward(),
+    "pna": PayNoAttention(),
+    "tgr": TokenGradientRegularisation(),
+    "fpr": ForwardRefinement(),
     "se": SelfEnsemble(),
     "tr": TokenRefinement(),
-    "ma": MaxwellsDemon(),
+    "ce": CrossEntropy(),
+    "logit": Logit(),
     "dlr": Dlr(),
     "margin": Margin(),
 }
@@ -77,10 +114,13 @@ def parse_attack(attack: str | Attack) -> Attack:
         require(first not in MODIFIERS, f"{first} is a modifier. Start with a base attack, as in 'mim+{first}'.")
         raise unknown("attack", first, BASES)
     base = BASES[first]
-    cascade: dict[str, str] = {key: options.pop(key) for key in ("restarts", "rivals") if key in options}
+    cascade: dict[str, str] = {key: options.pop(key) for key in ("restarts", "rivals", "passes") if key in options}
     built = configured(base.attack, first, cascade)
+    # A base that is named after its modifier passes that modifier's options on, as in bsr(copies=5).
+    passed = options_of(MODIFIERS[first]) if first in base.modifiers else {}
+    own = {key: options.pop(key) for key in passed if key in options}
     built = replace(built, search=configured(built.search, first, options), name=first)
-    modifiers = [*((implied, {}) for implied in base.modifiers), *rest]
+    modifiers = [*((implied, own if implied == first else {}) for implied in base.modifiers), *rest]
     for index, (modifier, options) in enumerate(modifiers):
         if modifier not in MODIFIERS:
             raise unknown("attack modifier", modifier, MODIFIERS)

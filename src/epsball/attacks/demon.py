@@ -1,69 +1,59 @@
 """The Maxwell's Demon attack (Lyu et al., 2024): random masks on what enters each block."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from epsball.attacks.objective import Edit
+from epsball.attacks.backward import BlockEdit
+from epsball.attacks.objective import Pass
 from epsball.messages import require
+from epsball.models.blocks import Site
 from epsball.models.surrogate import Surrogate
-from epsball.rng import Rng
 
-_SITES = {"mixer": "input", "vit": "tokens"}
-"""The paper's mask cuts the skip path, which wrecks the attack on a ViT."""
+_SITES = ("input", "values", "tokens", "channels")
+_DEFAULTS = {
+    "mixer": ("input", 0.8),
+    "vit": ("tokens", 0.8),
+    "swin": ("channels", 0.85),
+    "convnext": ("channels", 0.85),
+    "resnet": ("values", 0.85),
+    "other": ("values", 0.96),
+}
+"""The site and the share kept. Mixers have the paper's, which cuts the skip path and wrecks the attack elsewhere."""
 
 
 @dataclass(frozen=True)
-class MaxwellsDemon(Edit):
+class MaxwellsDemon(BlockEdit):
     """Zeroes part of what enters each block while the gradient is taken. Nothing is rescaled."""
 
     probability: float = 0.7
     """The paper's P: the chance that a block is masked, drawn for each image and step."""
-    keep: float = 0.8
-    """The paper's p: the share of values that a mask keeps."""
+    keep: float | None = None
+    """The paper's p: the share that a mask keeps. The default depends on the model's family."""
     site: str = "auto"
-    """The block's whole "input" as in the paper, or after each of its norms, single values ("norms") or "tokens"."""
+    """The block's whole "input" as in the paper, or the "values", "tokens" or "channels" that enter its branches."""
 
     def __post_init__(self) -> None:
-        require(
-            0 <= self.probability <= 1 and 0 < self.keep <= 1, "ma's probability lies in [0, 1], and keep in (0, 1]."
-        )
-        known = self.site in ("auto", "input", "norms", "tokens")
-        require(known, f"ma's site is auto, input, norms or tokens, not {self.site!r}.")
+        sound = 0 <= self.probability <= 1 and (self.keep is None or 0 < self.keep <= 1)
+        require(sound, "ma's probability lies in [0, 1], and keep in (0, 1].")
+        require(self.site in ("auto", *_SITES), f"ma's site is auto or one of {', '.join(_SITES)}, not {self.site!r}.")
 
-    @contextmanager
-    def applied(self, surrogate: Surrogate, rng: Rng) -> Iterator[None]:
+    def applied(self, surrogate: Surrogate, at: Pass) -> AbstractContextManager[object]:
         blocks = surrogate.blocks
-        site = _SITES[blocks.family] if self.site == "auto" else self.site
-        keeps = torch.where(rng.at("gate").uniform(len(blocks.modules)) < self.probability, self.keep, 1.0)
-        with ExitStack() as hooks:
-            for index, block in enumerate(blocks.modules):
-                keep = keeps[:, index]
-                if site == "input":
-                    hooks.enter_context(block.register_forward_pre_hook(partial(_mask_input, keep, rng.at(index))))
-                    continue
-                for place, norm in enumerate(blocks.norms(index)):
-                    mask_output = partial(_mask_output, keep, rng.at(index, place), site == "tokens")
-                    hooks.enter_context(norm.register_forward_hook(mask_output))
-            yield
+        unit, keep = _DEFAULTS[blocks.family]
+        unit, keep = unit if self.site == "auto" else self.site, self.keep or keep
+        keeps = torch.where(at.rng.at("gate").uniform(len(blocks.modules)) < self.probability, keep, 1.0)
 
+        def masked(values: Tensor, site: Site) -> Tensor:
+            require(len(values) == len(keeps), "ma needs a model whose blocks see each image once per pass.")
+            # Drawn with the channels last, which is how the tuned path stores them.
+            *positions, channels = values.movedim(site.channel_axis, -1).shape[1:]
+            shape = {"tokens": (*positions, 1), "channels": (*[1] * len(positions), channels)}
+            mask = at.rng.at(site.block, site.place).bernoulli(
+                keeps[:, site.block], *shape.get(unit, (*positions, channels))
+            )
+            return values * mask.to(values.dtype).movedim(-1, site.channel_axis)
 
-def _masked(tokens: Tensor, keep: Tensor, rng: Rng, whole_tokens: bool) -> Tensor:
-    require(len(tokens) == len(keep), "ma needs a model whose blocks see each image once per pass.")
-    count, width = tokens.shape[1:]
-    if whole_tokens:
-        return tokens * rng.bernoulli(keep, count, 1).to(tokens.dtype)
-    return tokens * rng.bernoulli(keep, count, width).to(tokens.dtype)
-
-
-def _mask_input(keep: Tensor, rng: Rng, block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    return (_masked(inputs[0], keep, rng, False), *inputs[1:])
-
-
-def _mask_output(keep: Tensor, rng: Rng, whole_tokens: bool, norm: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-    return _masked(output, keep, rng, whole_tokens)
+        return blocks.editing("inputs" if unit == "input" else "branches", masked)

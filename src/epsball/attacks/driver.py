@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from epsball.attacks.problem import Problem, Tally
-from epsball.messages import require
+from epsball.messages import EpsballError, require
 from epsball.progress import Advance, ignore
 from epsball.rows import select
 from epsball.threat import Threat
@@ -45,6 +45,10 @@ class Search(ABC, Generic[S]):
 
     def __post_init__(self) -> None:
         require(self.steps >= 1, f"An attack needs at least 1 step, not {self.steps}.")
+
+    def steps_within(self, readings: int) -> int:
+        """The most steps that read the objective no more often than this."""
+        raise EpsballError(f"{type(self).__name__.lower()} has no fixed cost per step. Limit it with --steps.")
 
     def suited_to(self, threat: Threat) -> "Search[S]":
         """The search as it is run, for one whose number of steps depends on the budget."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from epsball.attacks.heads import Heads
 from epsball.attacks.objective import Exits
@@ -12,32 +13,49 @@ from epsball.models.classifier import agree
 from epsball.models.surrogate import Surrogate
 
 
-def read_blocks(surrogate: Surrogate, images: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Each block's logits and pooled features, as [blocks, images, ...], by the model's own norm, pool and head."""
-    with surrogate.blocks.exits() as seen:
-        logits = surrogate(images)
-    shape = (len(surrogate.blocks.modules), len(images))
-    features = None if seen.features is None else seen.features.to(logits.dtype).unflatten(0, shape)
-    return logits.unflatten(0, shape), features
+def read_blocks(surrogate: Surrogate, images: Tensor, pooled: bool = True) -> tuple[Tensor, Tensor | None]:
+    """The logits of each block that fits the model's own head, and every block's features, as [blocks, images, ...].
+
+    Where all blocks fit, the features are the input of that head. Elsewhere they are averaged over the image,
+    normalised, and padded to one width.
+    """
+    blocks = surrogate.blocks
+    with blocks.exits() as seen:
+        logits = surrogate(images).unflatten(0, (-1, len(images)))
+    if not pooled:
+        return logits, None
+    if len(logits) == len(seen.outputs) and seen.features is not None:
+        return logits, seen.features.to(logits.dtype).unflatten(0, logits.shape[:2])
+    means = [out.movedim(blocks.channel_axis(out), -1).unsqueeze(1).flatten(1, -2).mean(1) for out in seen.outputs]
+    widest = max(mean.shape[1] for mean in means)
+    normalised = (F.layer_norm(mean.to(logits.dtype), mean.shape[1:]) for mean in means)
+    return logits, torch.stack([F.pad(mean, (0, widest - mean.shape[1])) for mean in normalised])
 
 
 @dataclass(frozen=True)
 class SelfEnsemble(Exits):
-    """Classifies every block's output with the model's own head."""
+    """Classifies every block's output with the model's own head; in a model with stages, those of the last."""
 
     combine: str = "logits"
 
     def check(self, surrogate: Surrogate) -> None:
+        name = surrogate.classifier.model.name
+        require(self._exits(surrogate) > 1, f"Only the last block of {name} fits its head, so se adds nothing. Use tr.")
+
+    def read(self, surrogate: Surrogate, images: Tensor) -> Tensor:
+        return read_blocks(surrogate, images, pooled=False)[0]
+
+    @staticmethod
+    def _exits(surrogate: Surrogate) -> int:
+        require(surrogate.blocks.obstacle is None, str(surrogate.blocks.obstacle))
         example, name = surrogate.classifier.examples, surrogate.classifier.model.name
         problem = f"se and tr cannot read the blocks of {name}: what follows them does not treat each row on its own."
         try:
-            last = read_blocks(surrogate, example)[0][-1]
+            logits = read_blocks(surrogate, example)[0]
         except RuntimeError as error:
             raise EpsballError(problem) from error
-        require(surrogate.classifier.random or agree(last, surrogate(example), 0.05), problem)
-
-    def read(self, surrogate: Surrogate, images: Tensor) -> Tensor:
-        return read_blocks(surrogate, images)[0]
+        require(surrogate.classifier.random or agree(logits[-1], surrogate(example), 0.05), problem)
+        return len(logits)
 
 
 @dataclass(frozen=True)
@@ -45,19 +63,15 @@ class TokenRefinement(SelfEnsemble):
     """Classifies every block's output with a head trained for that block."""
 
     combine: str = "losses"
-    heads: Heads | None = None
-    """Without heads, a job fits some to the model's own output on its images."""
+    heads: tuple[Heads, ...] = ()
+    """For each member of the source. Without them, a job fits some to the model's own output on its images."""
 
     def check(self, surrogate: Surrogate) -> None:
-        super().check(surrogate)
-        model = surrogate.classifier.model
-        require(
-            self.heads is None or self.heads.about["model_hash"] == model.fingerprint(),
-            f"These heads were fitted to other weights than those of {model.name}. Fit new ones with fit-heads.",
-        )
+        self._exits(surrogate)
+        require(len(surrogate.blocks.modules) > 1, f"tr needs two blocks or more in {surrogate.classifier.model.name}.")
 
     def read(self, surrogate: Surrogate, images: Tensor) -> Tensor:
         logits, features = read_blocks(surrogate, images)
-        if self.heads is None or features is None:
-            raise EpsballError("tr needs fitted heads, and a model that ends in a linear layer on pooled features.")
-        return torch.cat([self.heads(features[:-1]), logits[-1:]])
+        if not self.heads or features is None:
+            raise EpsballError("tr needs fitted heads.")
+        return torch.cat([self.heads[surrogate.place](features[:-1]), logits[-1:]])

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors import SafetensorError
+from safetensors.torch import load, save
 from torch import Tensor
 
+from epsball.files import write_atomically
 from epsball.messages import EpsballError, require
 
 FORMAT_VERSION = 1
@@ -37,18 +38,25 @@ class Heads:
     def fingerprint(self) -> str:
         return hashlib.sha256(save(self._tensors())).hexdigest()[:16]
 
+    def to_bytes(self) -> bytes:
+        return save(self._tensors(), {"epsball_heads": json.dumps({"format_version": FORMAT_VERSION, **self.about})})
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> "Heads":
+        tensors = load(content)
+        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])  # `load` leaves out the metadata
+        about = json.loads(header["__metadata__"]["epsball_heads"])
+        require(about.pop("format_version") <= FORMAT_VERSION, "These heads are from a newer epsball. Upgrade it.")
+        return cls(tensors["weight"], tensors["bias"], about)
+
     def save(self, path: str | PathLike[str]) -> None:
-        about = json.dumps({"format_version": FORMAT_VERSION, **self.about})
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).write_bytes(save(self._tensors(), {"epsball_heads": about}))
+        write_atomically(Path(path), self.to_bytes())
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "Heads":
         try:
-            with safe_open(path, "pt") as file:
-                about = json.loads((file.metadata() or {})["epsball_heads"])
-                require(about.pop("format_version") <= FORMAT_VERSION, f"{path} is from a newer epsball. Upgrade it.")
-                return cls(file.get_tensor("weight"), file.get_tensor("bias"), about)
+            return cls.from_bytes(Path(path).read_bytes())
         except (OSError, SafetensorError, KeyError) as error:
             raise EpsballError(f"{path} is not a file of heads from fit-heads.") from error
 

@@ -30,6 +30,10 @@ class Nes(Ascent):
         super().__post_init__()
         require(self.pairs >= 1 and self.sigma > 0, "nes needs at least 1 pair, and a sigma above 0.")
 
+    @property
+    def readings(self) -> int:
+        return super().readings + 2 * self.pairs
+
     def step(self, state: AscentState, problem: Problem, index: int) -> AscentState:
         state = super().step(state, problem, index)
         state.margin = problem.query(state.images, index).margin

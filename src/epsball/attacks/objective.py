@@ -1,31 +1,81 @@
-"""What an attack maximises: a loss, seen through input views, block edits and exits."""
+"""What an attack maximises: a loss, seen through input views, model edits and exits."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from epsball.losses import CrossEntropy, Goal, Loss
-from epsball.messages import require
+from epsball.messages import EpsballError, require
 from epsball.models.surrogate import Surrogate
 from epsball.rng import Rng
-from epsball.rows import chunks, normalised, select
+from epsball.rows import normalised, select
 
 
+@dataclass(frozen=True)
+class Memory:
+    """Tensors that last from one pass to the next, with a row for each image of a pool."""
+
+    places: Tensor
+    size: int
+    store: dict[object, Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def empty(cls, images: Tensor) -> "Memory":
+        return cls(torch.arange(len(images), device=images.device), len(images))
+
+    def accumulate(self, key: object, value: Tensor, decay: float) -> Tensor:
+        """`value` plus `decay` times what the last call with this key returned."""
+        if key not in self.store:
+            self.store[key] = value.new_zeros(self.size, *value.shape[1:])
+        total = value.add(self.store[key][self.places], alpha=decay)
+        self.store[key][self.places] = total.detach()
+        return total
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One trip of a batch through the model, as a view or an edit sees it."""
+
+    rng: Rng
+    """Random draws for each image, new for every step, copy and part."""
+    clean: Tensor
+    goal: Goal
+    radius: float
+    """How far the budget lets a typical value move: eps, under linf."""
+    memory: Memory
+    copy: int = 0
+    """Which of the view's `copies` this is."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class View(ABC):
     """A differentiable, usually random, change to the images before the model sees them."""
 
+    copies: int = 1
+    """Passes in each step. Those of several views multiply."""
+
+    fuses_logits: ClassVar[bool] = False
+    """Whether the copies' logits are averaged, where the default averages their gradients."""
+
     @abstractmethod
-    def __call__(self, images: Tensor, rng: Rng) -> Tensor: ...
+    def __call__(self, images: Tensor, at: Pass) -> Tensor: ...
 
 
 class Edit(ABC):
     """A change inside the model that lasts for one pass."""
 
+    def obstacle(self, surrogate: Surrogate) -> str | None:
+        """Why it cannot be made to this model, if it cannot."""
+        return None
+
     @abstractmethod
-    def applied(self, surrogate: Surrogate, rng: Rng) -> AbstractContextManager[object]: ...
+    def applied(self, surrogate: Surrogate, at: Pass) -> AbstractContextManager[object]: ...
 
 
 @dataclass(frozen=True)
@@ -69,39 +119,65 @@ class Objective:
     views: tuple[View, ...] = ()
     edits: tuple[Edit, ...] = ()
     exits: Exits = field(default_factory=Exits)
-    copies: int = 1
-    """Independent draws of the views and edits that are averaged in each reading."""
 
     def __post_init__(self) -> None:
-        require(self.copies >= 1, f"copies must be at least 1, not {self.copies}.")
+        require(all(1 <= view.copies <= 10_000 for view in self.views), "copies must be from 1 to 10,000.")
+
+    def check(self, surrogate: Surrogate) -> None:
+        """Raises if a part cannot be used on this model. In an ensemble, an edit goes to the members that take it."""
+        for edit in self.edits:
+            obstacles = [edit.obstacle(member) for member in surrogate.members]
+            if all(obstacles):
+                raise EpsballError(obstacles[0])
+        for member in surrogate.members:
+            self.exits.check(member)
 
     def passes(self, surrogate: Surrogate) -> int:
-        return self.copies * surrogate.samples
+        """What one reading costs."""
+        return self._copies(False) * self._copies(True) * surrogate.samples * len(surrogate.members)
 
-    def read(self, surrogate: Surrogate, images: Tensor, goal: Goal, rng: Rng, *, gradient: bool) -> Reading:
+    def read(self, surrogate: Surrogate, images: Tensor, at: Pass, *, gradient: bool) -> Reading:
         """Runs one batch and one copy at a time, so memory depends on neither. Without `gradient`, that is empty."""
-        passes = self.passes(surrogate)
-        parts = []
-        for rows in chunks(len(images), surrogate.classifier.batch_size):
-            batch, batch_goal, batch_rng = images[rows], select(goal, rows), replace(rng, keys=rng.keys[rows])
-            total = self._read_once(surrogate, batch, batch_goal, batch_rng.at(0), gradient)
-            for copy in range(1, passes):
-                more = self._read_once(surrogate, batch, batch_goal, batch_rng.at(copy), gradient)
+        rounds = self._copies(False) * surrogate.samples
+
+        def read_batch(rows: slice) -> list[Tensor]:
+            batch, batch_at = (images, at) if rows == slice(0, len(images)) else select((images, at), rows)
+            total = self._read_once(surrogate, batch, batch_at, 0, gradient)
+            for round_ in range(1, rounds):
+                more = self._read_once(surrogate, batch, batch_at, round_, gradient)
                 total = [a + b for a, b in zip(total, more, strict=True)]
-            parts.append(total if passes == 1 else [value / passes for value in total])
+            return total if rounds == 1 else [value / rounds for value in total]
+
+        parts = surrogate.classifier.in_batches(len(images), read_batch)
         return Reading(*(parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))))
 
-    def _read_once(self, surrogate: Surrogate, images: Tensor, goal: Goal, rng: Rng, gradient: bool) -> list[Tensor]:
-        leaf = seen = images.detach().requires_grad_(gradient)
-        with torch.set_grad_enabled(gradient), ExitStack() as edits:
-            for index, view in enumerate(self.views):
-                seen = view(seen, rng.at("view", index))
-            for index, edit in enumerate(self.edits):
-                edits.enter_context(edit.applied(surrogate, rng.at("edit", index)))
-            logits = self.exits.read(surrogate, seen)
-            terms = self.exits.terms(logits, self.loss, goal)
+    def _copies(self, fused: bool) -> int:
+        return math.prod(view.copies for view in self.views if view.fuses_logits == fused)
+
+    def _read_once(self, surrogate: Surrogate, images: Tensor, at: Pass, round_: int, gradient: bool) -> list[Tensor]:
+        leaf = images.detach().requires_grad_(gradient)
+        with torch.set_grad_enabled(gradient):
+            readings = list(self._logits(surrogate, leaf, at, round_))
+            terms = self.exits.terms(torch.cat(readings), self.loss, at.goal)
             slope = _gradient(terms, leaf, surrogate.dtype) if gradient else images.new_empty(len(images), 0)
-        return [torch.stack(terms).detach().mean(0), goal.margin(logits[-1].detach()), slope]
+        own = torch.stack([logits[-1].detach() for logits in readings]).mean(0)
+        return [torch.stack(terms).detach().mean(0), at.goal.margin(own), slope]
+
+    def _logits(self, surrogate: Surrogate, images: Tensor, at: Pass, round_: int) -> Iterator[Tensor]:
+        """The exits of every pass that shares one loss: each fused copy, through each member of an ensemble."""
+        for fused in range(self._copies(True)):
+            for place, member in enumerate(surrogate.members):
+                rng, seen, counters = at.rng.at(round_, fused, place), images, [round_, fused]
+                for index, view in enumerate(self.views):
+                    counters[view.fuses_logits], copy = divmod(counters[view.fuses_logits], view.copies)
+                    seen = view(seen, replace(at, rng=rng.at("view", index), copy=copy))
+                seen = seen if member is surrogate else surrogate.classifier.model.defended(seen)
+                with ExitStack() as edits:
+                    for index, edit in enumerate(self.edits):
+                        if edit.obstacle(member) is None:
+                            edits.enter_context(edit.applied(member, replace(at, rng=rng.at("edit", index))))
+                    logits = self.exits.read(member, seen)
+                yield logits
 
 
 def _gradient(terms: list[Tensor], images: Tensor, dtype: torch.dtype) -> Tensor:

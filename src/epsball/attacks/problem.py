@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from epsball.attacks.objective import Objective, Reading
+from epsball.attacks.objective import Memory, Objective, Pass, Reading
 from epsball.losses import Goal
 from epsball.models.surrogate import Surrogate
 from epsball.rng import Rng
@@ -43,10 +43,22 @@ class Problem:
     goal: Goal
     rng: Rng
     tally: Tally
+    memory: Memory
+
+    @classmethod
+    def fresh(
+        cls, surrogate: Surrogate, objective: Objective, threat: Threat, clean: Tensor, goal: Goal, rng: Rng
+    ) -> "Problem":
+        return cls(surrogate, objective, threat, clean, goal, rng, Tally.empty(clean), Memory.empty(clean))
+
+    @property
+    def radius(self) -> float:
+        """How far the budget lets a typical value move."""
+        return self.threat.eps * self.threat.per_value(self.clean.shape[1:].numel())
 
     def take(self, rows: Tensor) -> "Problem":
-        clean, goal, rng, tally = select((self.clean, self.goal, self.rng, self.tally), rows)
-        return replace(self, clean=clean, goal=goal, rng=rng, tally=tally)
+        names = ("clean", "goal", "rng", "tally", "memory")
+        return replace(self, **{name: select(getattr(self, name), rows) for name in names})
 
     def unknown_margin(self) -> Tensor:
         return self.clean.new_full((len(self.clean),), -torch.inf)
@@ -56,7 +68,7 @@ class Problem:
 
     def gradient(self, images: Tensor, *site: int | str) -> Reading:
         """The objective and its gradient. `site` names the random draws, and should include the step."""
-        reading = self.objective.read(self.surrogate, images, self.goal, self.rng.at(*site), gradient=True)
+        reading = self.objective.read(self.surrogate, images, self._pass(site), gradient=True)
         passes = self.objective.passes(self.surrogate)
         self.tally.queries.add_(passes)
         self.tally.gradients.add_(passes)
@@ -64,8 +76,11 @@ class Problem:
             self.tally.had_slope.logical_or_(reading.gradient.flatten(1).abs().amax(1) > 0)
         return reading
 
-    def query(self, images: Tensor, *site: int | str, rows: Tensor | slice = slice(None)) -> Reading:
-        """The objective alone, at one image for each of `rows`."""
-        self.tally.queries[rows] += self.objective.passes(self.surrogate)
-        goal, rng = select((self.goal, self.rng.at(*site)), rows)
-        return self.objective.read(self.surrogate, images, goal, rng, gradient=False)
+    def query(self, images: Tensor, *site: int | str, rows: Tensor | None = None) -> Reading:
+        """The objective alone, at one image for each of `rows`, or of the pool."""
+        self.tally.queries[slice(None) if rows is None else rows] += self.objective.passes(self.surrogate)
+        at = self._pass(site) if rows is None else select(self._pass(site), rows)
+        return self.objective.read(self.surrogate, images, at, gradient=False)
+
+    def _pass(self, site: tuple[int | str, ...]) -> Pass:
+        return Pass(self.rng.at(*site), self.clean, self.goal, self.radius, self.memory)

@@ -39,6 +39,9 @@ class Square(Search[SquareState]):
         super().__post_init__()
         require(0 < self.area <= 1, f"square's area lies in (0, 1], not {self.area}.")
 
+    def steps_within(self, readings: int) -> int:
+        return readings - 1
+
     def init(self, problem: Problem) -> SquareState:
         clean, rng = problem.clean, problem.rng.at("start")
         if problem.threat.norm == "linf":

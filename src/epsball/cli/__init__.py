@@ -1,11 +1,13 @@
 """The `epsball` command. Its modules import torch only once a command runs, so that help is instant."""
 
+import os
 import sys
 
 import typer
 
-from epsball.cli import attacking, demo, evaluating, listing, terminal, training
+from epsball.cli import attacking, demo, evaluating, listing, studies, terminal, training
 from epsball.messages import EpsballError, first_line
+from epsball.team import teamwork
 
 app = typer.Typer(
     help="Find out how easily an image classifier is fooled. Add --debug to any command to see tracebacks.",
@@ -21,13 +23,19 @@ app.command()(attacking.transfer)
 app.command()(training.train)
 app.command()(training.generate)
 app.command()(attacking.fit_heads)
+app.command()(studies.run)
+app.command()(studies.report)
 app.command("list")(listing.list_)
 
 
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
+    if not sys.stderr.isatty():  # the Hub's libraries would draw their bars into a log
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if "--debug" not in arguments:  # and announce each retry
+        os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     try:
-        with terminal.showing_messages():
+        with teamwork(), terminal.showing_messages():
             app([argument for argument in arguments if argument != "--debug"], prog_name="epsball")
     except Exception as error:
         if "--debug" in arguments:

@@ -13,6 +13,7 @@ from epsball.messages import require
 ATTACK = "A base and modifiers, such as mim+se+ma. See `epsball list attacks`."
 
 Steps = Annotated[int | None, Option(help="Steps of each attack. Default: the attack's own, 10 for bim and mim.")]
+Passes = Annotated[int | None, Option(help="In place of --steps: passes through a model for each image.")]
 StepSize = Annotated[str | None, Option(help="Default: 2.5 eps / steps, and at least eps / 8.")]
 Aim = Annotated[str | None, Option(help="Make the attack targeted: a class number, least-likely, or table.")]
 
@@ -20,11 +21,12 @@ Aim = Annotated[str | None, Option(help="Make the attack targeted: a class numbe
 def attack(
     data: o.Data,
     model: o.ModelName,
-    attack: Annotated[str, Option(help=ATTACK)] = "mim",
+    attack: Annotated[str, Option(help=ATTACK)] = "auto",
     eps: o.Eps = None,
     out: o.Out = None,
     norm: o.Norm = "linf",
     steps: Steps = None,
+    passes: Passes = None,
     step_size: StepSize = None,
     aim: Aim = None,
     heads: Annotated[Path | None, Option(help="Heads for +tr, from fit-heads.")] = None,
@@ -38,6 +40,7 @@ def attack(
     std: o.Std = None,
     size: o.Size = None,
     classes: o.Classes = None,
+    blocks: o.Blocks = "",
     seed: o.Seed = 0,
     batch_size: o.BatchSize = None,
     precision: o.Precision = "auto",
@@ -50,12 +53,13 @@ def attack(
     parsed = eb.parse_attack(attack)
     images = eb.dataset(data, labels, label_base=label_base, split=split, skip=skip, limit=limit)
     result = eb.attack(
-        o.load_model(model, weights, mean, std, size, classes),
+        o.load_model(model, weights, mean, std, size, classes, blocks),
         images,
         attack=parsed,
         eps=eps,
         norm=norm,
         steps=steps,
+        passes=passes,
         step_size=step_size,
         targets=_aim(aim),
         heads=heads,
@@ -80,6 +84,7 @@ def transfer(
     out: o.Out = None,
     norm: o.Norm = "linf",
     steps: Steps = None,
+    passes: Passes = None,
     step_size: StepSize = None,
     aim: Aim = None,
     heads: Annotated[list[Path] | None, Option(help="Heads for +tr, from fit-heads; one file per source.")] = None,
@@ -96,6 +101,7 @@ def transfer(
     std: o.Std = None,
     size: o.Size = None,
     classes: o.Classes = None,
+    blocks: o.Blocks = "",
     seed: o.Seed = 0,
     batch_size: o.BatchSize = None,
     precision: o.Precision = "auto",
@@ -106,12 +112,12 @@ def transfer(
 ) -> None:
     """Attack source models, and measure how often that fools target models.
 
-    --weights, --mean, --std, --size and --classes describe the first source.
+    --weights, --mean, --std, --size, --classes and --blocks describe the first source.
     """
-    names = [name for given in attack or ["mim"] for name in (eb.PAPER_ATTACKS if given == "paper" else [given])]
+    names = [name for given in attack or ["auto"] for name in (eb.PAPER_ATTACKS if given == "paper" else [given])]
     attacks = [eb.parse_attack(name) for name in names]
     images = eb.dataset(data, labels, label_base=label_base, split=split, skip=skip, limit=limit)
-    first = o.load_model(source[0], weights, mean, std, size, classes)
+    first = o.load_model(source[0], weights, mean, std, size, classes, blocks)
     result = eb.transfer(
         [first, *source[1:]],
         [first if name == source[0] and weights is None else name for name in target],
@@ -120,6 +126,7 @@ def transfer(
         eps=eps,
         norm=norm,
         steps=steps,
+        passes=passes,
         step_size=step_size,
         aim=_aim(aim),
         heads=heads,
@@ -150,18 +157,19 @@ def fit_heads(
     std: o.Std = None,
     size: o.Size = None,
     classes: o.Classes = None,
+    blocks: o.Blocks = "",
     seed: o.Seed = 0,
     batch_size: o.BatchSize = None,
     precision: o.Precision = "auto",
     device: o.Device = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier heads at --out.")] = False,
 ) -> None:
-    """Train a head for each block of a Mixer or ViT, for +tr. Of several splits, it reads the training one."""
+    """Train a head for each block of a model, for +tr. Of several splits, it reads the training one."""
     if out.exists():
         eb.Heads.load(out)  # anything else, such as the model's own weights, is never replaced
         require(overwrite, f"{out} exists. Choose another --out, or give --overwrite.")
     images = eb.dataset(data, labels, label_base=label_base, split=split, skip=skip, limit=limit, training=True)
-    loaded = o.load_model(model, weights, mean, std, size, classes)
+    loaded = o.load_model(model, weights, mean, std, size, classes, blocks)
     heads = eb.fit_heads(loaded, images, to=to, seed=seed, batch_size=batch_size, precision=precision, device=device)
     heads.save(out)
     print(f"Fitted heads to the {heads.about['fitted_to']} of {heads.about['images']} images: {out}")

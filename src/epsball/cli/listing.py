@@ -1,6 +1,8 @@
 """The list command."""
 
+import tomllib
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument
@@ -9,7 +11,7 @@ from epsball.cli.terminal import print_table
 from epsball.messages import unknown
 
 
-def list_(what: Annotated[str, Argument(help="attacks or recipes")] = "attacks") -> None:
+def list_(what: Annotated[str, Argument(help="attacks, recipes or studies")] = "attacks") -> None:
     """Show what can be asked for by name."""
     if what not in _LISTS:
         raise unknown("list", what, _LISTS)
@@ -20,7 +22,7 @@ def _attacks() -> None:
     from epsball.attacks.catalogue import BASES, MODIFIERS
 
     print("An attack is a base and any modifiers, with options in brackets: mim(steps=50)+se+ma(keep=0.9)")
-    print("Every base also takes restarts=N, and rivals=N to aim in turn at the N likeliest other classes.")
+    print("Every base also takes passes=N, restarts=N, and rivals=N to aim in turn at the N likeliest other classes.")
     rows = [(name, base.summary, _defaults(base.attack.search)) for name, base in BASES.items()]
     print_table(["Base", "What it is", "Options"], rows)
     _print_modifiers(MODIFIERS)
@@ -37,6 +39,14 @@ def _recipes() -> None:
     _print_modifiers(MODIFIERS)
 
 
+def _studies() -> None:
+    rows = []
+    for path in sorted((Path(__file__).parents[1] / "study" / "bundled").glob("*.toml")):
+        study = tomllib.loads(path.read_text("utf-8"))
+        rows.append((path.stem, study["title"], ", ".join(study["data"])))
+    print_table(["Study", "What it is", "Names for --data"], rows)
+
+
 def _print_modifiers(modifiers: Mapping[str, object]) -> None:
     summaries = {name: str(part.__doc__).splitlines()[0].rstrip(".") for name, part in modifiers.items()}
     rows = [(f"+{name}", summaries[name], _defaults(part)) for name, part in modifiers.items()]
@@ -44,11 +54,11 @@ def _print_modifiers(modifiers: Mapping[str, object]) -> None:
 
 
 def _defaults(*parts: Any) -> str:
-    from epsball.attacks.grammar import options_of
+    from epsball.grammar import options_of
 
     values = {name: getattr(part, name) for part in parts if part is not None for name in options_of(part)}
     shown = {name: f"{value:.3g}" if isinstance(value, float) else str(value).lower() for name, value in values.items()}
     return ", ".join(f"{name}={'auto' if text == 'none' else text}" for name, text in shown.items())
 
 
-_LISTS: dict[str, Callable[[], None]] = {"attacks": _attacks, "recipes": _recipes}
+_LISTS: dict[str, Callable[[], None]] = {"attacks": _attacks, "recipes": _recipes, "studies": _studies}

@@ -5,14 +5,20 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from epsball.files import read_text
 from epsball.messages import EpsballError
 
 if TYPE_CHECKING:
     from epsball.models.model import Model
 
-MODEL = "A timm name, a Hub repository, torchvision:NAME, file.py:function, or a folder from train."
+MODEL = (
+    "A timm name, a Hub repository, torchvision:NAME, file.py:function, or a folder from train. "
+    "A+B is an ensemble, and A+jpeg, A+bits and A+resize are defended."
+)
 
-Data = Annotated[str, Argument(help="An image, a folder of images or class folders, a label table, or Parquet.")]
+Data = Annotated[
+    str, Argument(help="An image, a folder, a label table, Parquet, .npz, a Hub data set, cifar10, cifar100 or mnist.")
+]
 Labels = Annotated[Path | None, Option(help="A table with an image column and a label column.")]
 LabelBase = Annotated[int | None, Option(help="Whether numeric labels count from 0 or 1. Default: found by trying.")]
 Split = Annotated[str | None, Option(help="The split to read, such as train. Default: test.")]
@@ -25,6 +31,7 @@ Mean = Annotated[str | None, Option(help="The model's normalisation, such as 0.4
 Std = Annotated[str | None, Option(help="The model's normalisation, such as 0.229,0.224,0.225.")]
 Size = Annotated[str | None, Option(help="The model's input size, such as 224 or 128x192.")]
 Classes = Annotated[Path | None, Option(help="A text file with the model's class names in order, one a line.")]
+Blocks = Annotated[str, Option(help="The blocks of a model of no known family, such as 'layer*', for +ma or +se.")]
 
 Eps = Annotated[
     str | None, Option(help="The budget, in pixels from 0 to 1. Under linf: 8/255, or 16/255 for transfer.")
@@ -47,11 +54,17 @@ def load_model(
     std: str | None,
     size: str | None,
     classes: Path | None,
+    blocks: str = "",
     pretrained: bool = True,
+    seed: int = 0,
 ) -> "Model":
+    import torch
+
     from epsball.models.loading import load
 
-    lines = None if classes is None else classes.read_text("utf-8-sig").splitlines()
+    torch.manual_seed(seed)  # so that a model with random weights is the same in every run and process
+
+    lines = None if classes is None else read_text(classes, 2**24, "list of classes").splitlines()
     names = None if lines is None else [line.strip() for line in lines if line.strip()]
     return load(
         name,
@@ -61,6 +74,7 @@ def load_model(
         std=_numbers(std),
         size=size,
         class_names=names,
+        blocks=blocks,
     )
 
 

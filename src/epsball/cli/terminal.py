@@ -1,27 +1,29 @@
 """What the commands print."""
 
+import io
 import json
 import logging
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 from epsball.messages import EpsballWarning, logger
+from epsball.team import team
 
 
 @contextmanager
 def showing_messages() -> Iterator[None]:
-    """Notes and warnings as plain lines on standard error."""
-    handler = logging.StreamHandler()
+    """Notes and warnings as plain lines on standard error. In a team, only the leader speaks."""
+    handler = logging.StreamHandler() if team().leads else logging.NullHandler()
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), redirect_stdout(sys.stdout if team().leads else io.StringIO()):
             warnings.simplefilter("always", EpsballWarning)
-            warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
+            warnings.showwarning = lambda message, *_, **__: logger.warning(f"Warning: {message}")
             yield
     finally:
         logger.removeHandler(handler)
@@ -43,7 +45,7 @@ def print_result(summary: dict[str, Any], out: Path | None, as_json: bool) -> No
         print(json.dumps(summary, indent=1))
     else:
         _PRINTERS[summary["kind"]](summary)
-    if out is not None:
+    if out is not None and team().leads:
         print(f"Report: {out / 'report.html'}", file=sys.stderr if as_json else sys.stdout)
 
 
@@ -107,7 +109,43 @@ def _print_generation(summary: dict[str, Any]) -> None:
     print(f"Kept {summary['images']} of {summary['drawn']} images. By class: {summary['class_counts']}")
 
 
+def _print_study(summary: dict[str, Any]) -> None:
+    from epsball.report.exports import text_rows
+    from epsball.report.sheets import sheets_of
+
+    for sheet in sheets_of(summary):
+        print(f"{sheet.title}: percent (95% interval){' [published]' if sheet.source else ''}")
+        header, *rows = text_rows(sheet)
+        print_table(header, rows)
+    print(f"{sum(cell['status'] == 'done' for cell in summary['cells'])} of {len(summary['cells'])} cells are done.")
+
+
+def _print_plan(summary: dict[str, Any]) -> None:
+    def about(cell: dict[str, Any]) -> str:
+        sizes = [f"{len(cell[key])} {key}" for key in ("sources", "attacks", "targets") if key in cell]
+        lacking = [f"{len(cell['needs'])} models need your own files"] if cell["needs"] else []
+        return ", ".join([*(f"{key} {value}" for key, value in cell["varied"].items()), *sizes, *lacking])
+
+    def duration(seconds: float) -> str:
+        return (
+            f"{seconds:.0f} s"
+            if seconds < 100
+            else f"{seconds / 60:.0f} min"
+            if seconds < 6000
+            else f"{seconds / 3600:.1f} h"
+        )
+
+    rows = [
+        (cell["step"], cell["kind"], about(cell), str(cell["seed"]), str(cell["images"]), duration(cell["seconds"]))
+        for cell in summary["cells"]
+    ]
+    print_table(["Step", "Kind", "Cell", "Seed", "Images", "Estimate"], rows)
+    print(f"{len(rows)} cells, with a rough estimate of {duration(summary['seconds'])} on this machine.")
+
+
 _PRINTERS = {
+    "study": _print_study,
+    "plan": _print_plan,
     "train": _print_training,
     "generate": _print_generation,
     "evaluate": _print_evaluation,

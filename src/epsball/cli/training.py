@@ -50,14 +50,11 @@ def train(
     as_json: o.Json = False,
 ) -> None:
     """Train a robust model. Run the same command again to carry on after an interruption."""
-    import torch
-
     from epsball.training.recipes import DEFAULT
 
     images = eb.dataset(data, labels, label_base=label_base, split=split, skip=skip, limit=limit, training=True)
-    torch.manual_seed(seed)  # for a model that starts from random weights
     result = eb.train(
-        o.load_model(model, weights, mean, std, size, classes, pretrained=not fresh),
+        o.load_model(model, weights, mean, std, size, classes, pretrained=not fresh, seed=seed),
         images,
         recipe=recipe or DEFAULT,
         eps=eps,

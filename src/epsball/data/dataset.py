@@ -64,6 +64,12 @@ class Dataset:
         return images, torch.tensor(labels) - (self.label_base or 0)
 
 
+def numbered(count: int) -> list[str]:
+    """Names for images that have none, which sort in their own order."""
+    width = len(str(count))
+    return [f"{row:0{width}d}" for row in range(count)]
+
+
 def from_tensors(images: Any) -> Dataset:
     source = Tensors(images)
     rows = range(len(source.images))

@@ -2,6 +2,8 @@
 
 import io
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
 
@@ -10,21 +12,53 @@ import torch
 from PIL import Image, ImageCms, ImageOps
 from torch import Tensor
 
-from epsball.framing import Framing
-from epsball.messages import EpsballError, first_line
+from epsball.framing import MOST_INPUT_PIXELS, Framing
+from epsball.messages import EpsballError, first_line, require
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"}
 
 
+MOST_PIXELS = 178_956_970
+"""In a file. It is where Pillow stops by default."""
+
+
 def decode(source: Path | bytes, name: str, framing: Framing) -> Tensor:
     """uint8 [C, H, W]. A picture that already has the model's size keeps every pixel."""
-    try:
-        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as picture:
-            ImageOps.exif_transpose(picture, in_place=True)
-            pixels = np.array(_framed(_as_viewed(picture, framing.channels), framing))
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError, ImageCms.PyCMSError) as error:
-        raise EpsballError(f"Cannot read the image {name!r}: {first_line(error)}. Replace or remove it.") from error
+    with _reading(name), Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as picture:
+        return viewed(picture, name, framing)
+
+
+def viewed(picture: Image.Image, name: str, framing: Framing) -> Tensor:
+    with _reading(name):
+        if picture.width * picture.height > MOST_PIXELS:  # the caller may have lifted Pillow's own limit
+            raise Image.DecompressionBombError
+        require(
+            framing.size is not None or picture.width * picture.height <= MOST_INPUT_PIXELS,
+            f"{name!r} has {picture.width} x {picture.height} pixels, and at most {MOST_INPUT_PIXELS:,} can go into a "
+            "model. Give --size.",
+        )
+        upright = ImageOps.exif_transpose(picture) if picture.getexif() else picture
+        pixels = np.array(_framed(_as_viewed(upright, framing.channels), framing))
     return torch.from_numpy(np.atleast_3d(pixels).transpose(2, 0, 1))
+
+
+def framed(image: Tensor, framing: Framing) -> Tensor:
+    """A picture in memory, as it would be read from a lossless file."""
+    if framing.size in (None, image.shape[1:]) and framing.channels in (None, len(image)):
+        return image
+    return viewed(to_picture(image / 255 if image.dtype == torch.uint8 else image), "in memory", framing)
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except EpsballError:
+        raise
+    except Image.DecompressionBombError:
+        raise EpsballError(f"The image {name!r} is past the limit of {MOST_PIXELS:,} pixels. Shrink it.") from None
+    except (OSError, SyntaxError, ValueError, ImageCms.PyCMSError) as error:
+        raise EpsballError(f"Cannot read the image {name!r}: {first_line(error)}. Replace or remove it.") from error
 
 
 def to_picture(image: Tensor) -> Image.Image:

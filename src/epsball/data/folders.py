@@ -26,8 +26,11 @@ def subfolders(folder: Path) -> list[Path]:
 def image_names(folder: Path) -> list[str]:
     """Every image below a folder, as sorted relative paths with forward slashes."""
     names = []
+    above: dict[str, set[str]] = {}
     for parent, folders, files in os.walk(folder, followlinks=True):
-        if RESULT_MARKER in files and Path(parent) != folder:
+        outer, real = above.get(os.path.dirname(parent), set()), os.path.realpath(parent)  # noqa: PTH120
+        above[parent] = {*outer, real}
+        if (RESULT_MARKER in files and Path(parent) != folder) or real in outer:  # a link may lead back up
             folders.clear()
             continue
         folders[:] = [name for name in folders if not is_clutter(name)]
@@ -37,7 +40,8 @@ def image_names(folder: Path) -> list[str]:
 
 
 def from_files(folder: Path, names: Sequence[str], labels: Sequence[Label] | None = None) -> Dataset:
-    return Dataset(Files([folder / name for name in names]), names, range(len(names)), labels, path=folder)
+    shown = [os.fsencode(name).decode(errors="backslashreplace") for name in names]  # a name need not be UTF-8
+    return Dataset(Files([folder / name for name in names]), shown, range(len(names)), labels, path=folder)
 
 
 def from_folder(folder: Path) -> Dataset:

@@ -1,15 +1,20 @@
 """`dataset`: every way of naming data."""
 
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from epsball.data.arrays import from_npz
 from epsball.data.dataset import Dataset, from_tensors, whole_numbers
+from epsball.data.decoding import SUFFIXES
 from epsball.data.folders import from_files, from_folder, subfolders
 from epsball.data.parquet import from_parquet, parquet_files
+from epsball.data.remote import from_archive, from_remote, is_remote
 from epsball.data.splits import SPLITS, by_split, choose_split, is_split
+from epsball.data.streams import from_stream, is_stream
 from epsball.data.tables import find_table, from_table
 from epsball.messages import require
 
@@ -26,18 +31,23 @@ def dataset(
 ) -> Dataset:
     """Images and labels for any call, read from disk as they are needed.
 
-    `images` is a tensor, an image file, a folder of images or of class folders, a folder with a label table, or
-    Parquet. `labels` is a table's path or one class number per image. `label_base` says whether numbers count from
+    `images` is a tensor, a torch Dataset or DataLoader, a list of pictures or paths, an image file, a folder of images
+    or of class folders, a folder with a label table, Parquet, .npz, a Hub data set, or "cifar10", "cifar100" or
+    "mnist". `labels` is a table's path or one class number per image. `label_base` says whether numbers count from
     0 or 1; for a table, the model settles that by default. `split` picks among Parquet files or sub-folders;
     the default is the test split, or with `training`, the training split.
     """
     require(label_base in (None, 0, 1), f"--label-base is 0 or 1, not {label_base}.")
     table = Path(labels).expanduser() if isinstance(labels, str | PathLike) else None
-    if isinstance(images, str | PathLike):
-        data = _from_path(Path(images).expanduser(), table, split, "train" if training else "test")
+    preferred = "train" if training else "test"
+    if isinstance(images, str | PathLike) and not is_remote(images):
+        data = _from_path(Path(images).expanduser(), table, split, preferred)
+    elif isinstance(images, str):
+        require(table is None, f"There is no file or folder at {images}.")
+        data = from_remote(images, split, preferred)
     else:
         require(table is None, "A label table names image files. Give tensors one class number per image.")
-        data = images if isinstance(images, Dataset) else from_tensors(images)
+        data = _from_memory(images, None if limit is None or labels is not None else max(skip, 0) + max(limit, 1))
     if labels is not None and table is None:
         given = dict(zip(data.rows, whole_numbers(labels, len(data), "labels"), strict=True))
         data = replace(data, labels=[given.get(row, 0) for row in range(len(data.names))], label_base=0)
@@ -47,11 +57,28 @@ def dataset(
     return data.subset(skip, limit)
 
 
+def _from_memory(images: Any, most: int | None) -> Dataset:
+    if isinstance(images, Dataset):
+        return images
+    if isinstance(images, list | tuple) and images and all(isinstance(one, str | PathLike) for one in images):
+        paths = [Path(one).expanduser().absolute() for one in images]
+        folder = Path(os.path.commonpath([path.parent for path in paths]))
+        return from_files(folder, [path.relative_to(folder).as_posix() for path in paths])
+    return from_stream(images, most) if is_stream(images) else from_tensors(images)
+
+
 def _from_path(path: Path, table: Path | None, split: str | None, preferred: str) -> Dataset:
-    require(path.exists(), f"There is no file or folder at {path}.")
+    require(os.path.exists(path), f"There is no file or folder at {path}.")
+    if table is None and (official := from_archive(path, split, preferred)) is not None:
+        return official
     if path.is_file():
         if path.suffix.lower() in (".csv", ".tsv"):
             return _from_path(path.parent, path, split, preferred)
+        require(
+            table is None or path.suffix.lower() in SUFFIXES, f"A label table names image files, and {path} is none."
+        )
+        if path.suffix.lower() == ".npz":
+            return from_npz(path, split, preferred)
         if path.suffix.lower() == ".parquet":
             return from_parquet([path])
         return from_files(path.parent, [path.name]) if table is None else _listed_image(path, table)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from epsball.data.dataset import Dataset
+from epsball.data.dataset import Dataset, numbered
 from epsball.data.folders import RESULT_MARKER, is_clutter
 from epsball.data.sources import ParquetColumn
 from epsball.messages import EpsballError, first_line, require
@@ -44,7 +44,7 @@ def from_parquet(files: Sequence[Path]) -> Dataset:
     rows = range(sum(counts))
     return Dataset(
         ParquetColumn(files, counts, images[0]),
-        [f"{row:0{len(str(len(rows)))}d}" for row in rows],
+        numbered(len(rows)),
         rows,
         None if unlabelled else labels,
         class_names=_class_names(schema, label),

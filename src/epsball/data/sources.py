@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from epsball.data.decoding import decode
+from epsball.data.decoding import decode, framed
 from epsball.framing import Framing
-from epsball.messages import EpsballError, require
+from epsball.messages import EpsballError, first_line, require
+from epsball.shards import digest
 
 _ROUNDING_SLACK = 1e-5
 _SMALL_FILE_BYTES = 20_000
@@ -22,18 +23,21 @@ class Source(Protocol):
     def read(self, rows: Sequence[int], framing: Framing) -> Tensor:
         """[len(rows), C, H, W], as uint8 or as floats in [0, 1]."""
 
+    def stamp(self) -> str:
+        """Changes when the pixels may have, and is quicker than decoding them."""
+
 
 class Tensors:
     """Images that are already in memory. They keep their size; the model resizes them."""
 
     def __init__(self, images: Any) -> None:
         try:
-            stacked = torch.stack(list(images)) if isinstance(images, list | tuple) else torch.as_tensor(images)
+            joined = torch.stack(list(images)) if isinstance(images, list | tuple) else torch.as_tensor(images)
         except (TypeError, ValueError, RuntimeError) as error:
             raise EpsballError(
-                f"Images must be a path or a [N, C, H, W] tensor, not {type(images).__name__}."
+                f"Images must be a path, a data set or a [N, C, H, W] tensor, not {type(images).__name__}."
             ) from error
-        self.images = stacked.detach()
+        self.images = joined.detach()
         shape = tuple(self.images.shape)
         require(len(shape) == 4, f"Images must have shape [N, C, H, W], not {shape}. For one image, use image[None].")
         require(
@@ -59,6 +63,22 @@ class Tensors:
         images = self.images[torch.as_tensor(rows, dtype=torch.long)]
         return images.clamp_(0, 1) if images.is_floating_point() else images
 
+    def stamp(self) -> str:
+        return digest(self.images)
+
+
+class Pictures:
+    """uint8 [N, C, H, W] images from a file, which are framed as separate files would be."""
+
+    def __init__(self, images: Tensor) -> None:
+        self._images = images
+
+    def read(self, rows: Sequence[int], framing: Framing) -> Tensor:
+        return torch.stack([framed(self._images[row], framing) for row in rows]).contiguous()
+
+    def stamp(self) -> str:
+        return digest(self._images)
+
 
 class Files:
     def __init__(self, paths: Sequence[Path]) -> None:
@@ -66,6 +86,9 @@ class Files:
 
     def read(self, rows: Sequence[int], framing: Framing) -> Tensor:
         return _decode_all([self.paths[row] for row in rows], [str(self.paths[row]) for row in rows], framing)
+
+    def stamp(self) -> str:
+        return _stamp(self.paths)
 
 
 class ParquetColumn:
@@ -83,11 +106,17 @@ class ParquetColumn:
         encoded = {row: self._bytes(row) for row in sorted(rows)}
         return _decode_all([encoded[row] for row in rows], [f"row {row}" for row in rows], framing)
 
+    def stamp(self) -> str:
+        return _stamp(self.paths)
+
     def _bytes(self, row: int) -> bytes:
         if not self._held or not self._first <= row < self._first + 100 * self._ROWS_PER_READ:
             self._batches, self._first, self._held = self._stream_from(row), 0, []
         while not self._first <= row < self._first + len(self._held):
-            self._first, self._held = next(self._batches)
+            try:
+                self._first, self._held = next(self._batches)
+            except (OSError, ValueError) as error:
+                raise EpsballError(f"Row {row} of the Parquet data is damaged: {first_line(error)}") from error
         cell = self._held[row - self._first]
         encoded = cell.get("bytes") if isinstance(cell, dict) else cell
         if not isinstance(encoded, bytes):
@@ -126,6 +155,13 @@ class Remembering:
             self._kept |= new
         return images
 
+    def stamp(self) -> str:
+        return self._source.stamp()
+
+
+def _stamp(paths: Sequence[Path]) -> str:
+    return digest([(path.resolve(), (status := path.stat()).st_size, status.st_ctime_ns) for path in paths])
+
 
 def _decode_all(sources: Sequence[Path | bytes], names: Sequence[str], framing: Framing) -> Tensor:
     # Pillow releases the GIL while it decodes, but for thumbnails the threads cost more than they gain.
@@ -134,6 +170,10 @@ def _decode_all(sources: Sequence[Path | bytes], names: Sequence[str], framing: 
     else:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             images = list(pool.map(lambda source, name: decode(source, name, framing), sources, names))
+    return stacked(images, names)
+
+
+def stacked(images: Sequence[Tensor], names: Sequence[str]) -> Tensor:
     for image, name in zip(images, names, strict=True):
         require(
             image.shape[1:] == images[0].shape[1:],

@@ -3,8 +3,11 @@
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from epsball.messages import note, unknown
+
+T = TypeVar("T")
 
 SPLITS = ("test", "validation", "valid", "val", "train")
 
@@ -26,7 +29,7 @@ def is_split(names: Collection[str]) -> bool:
     return known >= 2 or known == len(names) > 0
 
 
-def choose_split(splits: dict[str, list[Path]], wanted: str | None, preferred: str) -> list[Path]:
+def choose_split(splits: dict[str, T], wanted: str | None, preferred: str) -> T:
     if wanted is None:
         wanted = next(name for name in (preferred, *SPLITS, "other") if name in splits)
         if len(splits) > 1:

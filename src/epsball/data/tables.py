@@ -7,10 +7,12 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path, PurePosixPath
 
 from epsball.data.dataset import Dataset, Label
 from epsball.data.folders import from_files, image_names, is_clutter
+from epsball.files import read_text
 from epsball.messages import EpsballError, note, require, some_of
 
 # In order of preference, compared in lower case and without punctuation.
@@ -40,6 +42,9 @@ _LABEL_HEADERS = (
     "y",
 )
 _TARGET_HEADERS = ("targetclass", "targetlabel", "targetedlabel", "target")
+MOST_BYTES = 2**27
+"""About two million rows."""
+
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_ROWS = 20
 
@@ -64,6 +69,7 @@ def from_table(table: Path, folder: Path) -> Dataset:
     for line, cells in rows:
         written, text, aim = (cells[at] if at is not None and at < len(cells) else "" for at in (image, label, target))
         place = f"Line {line} of {table}"
+        require(len(written) < 5000, f"{place} has a name of {len(written):,} characters. Check its quotes.")
         matches = _matches(written, files)
         require(len(matches) < 2, f"{place} could mean any of {some_of(matches)}. Write the file's full path.")
         if not matches:
@@ -87,25 +93,29 @@ def from_table(table: Path, folder: Path) -> Dataset:
 
 def _read(table: Path) -> tuple[tuple[int, int, int | None], list[Row]]:
     """The image, label and target columns, and the rows below the header with their line numbers."""
-    try:
-        text = table.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise EpsballError(f"{table} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
-    except OSError as error:
-        raise EpsballError(f"Cannot read the label table {table}: {error.strerror}.") from error
+    spreadsheet = table.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers")
+    require(not spreadsheet, f"{table} is a spreadsheet. Save it as 'CSV UTF-8'.")
+    text = read_text(table, MOST_BYTES, "label table")
     for separator in _SEPARATORS:
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+        rows = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader if "".join(cells).strip())
         try:
-            rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader if "".join(cells).strip()]
+            for _, cells in islice(rows, _MOST_TITLE_ROWS):
+                headers = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
+                image, label, target = (
+                    _column(headers, known) for known in (_IMAGE_HEADERS, _LABEL_HEADERS, _TARGET_HEADERS)
+                )
+                if image is None or label is None:
+                    continue
+                require(headers.count(headers[label]) == 1, f"{table} has two columns called {cells[label]!r}.")
+                body = list(rows)
+                wide = next((line for line, row in body if "".join(row[len(cells) :])), None)
+                require(
+                    wide is None, f"Line {wide} of {table} has more cells than the header. Quote any {separator!r}."
+                )
+                return (image, label, None if target == label else target), body
         except csv.Error as error:
             raise EpsballError(f"Line {reader.line_num} of {table} is not CSV: {error}.") from error
-        for index, (_, cells) in enumerate(rows[:_MOST_TITLE_ROWS]):
-            headers = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
-            image, label, target = (
-                _column(headers, known) for known in (_IMAGE_HEADERS, _LABEL_HEADERS, _TARGET_HEADERS)
-            )
-            if image is not None and label is not None:
-                return (image, label, None if target == label else target), rows[index + 1 :]
     raise EpsballError(f"{table} needs a header row with an image column and a label column, such as 'filename,label'.")
 
 
@@ -115,7 +125,7 @@ def _column(headers: list[str], known: Sequence[str]) -> int | None:
 
 def _label(text: str) -> Label:
     """Spreadsheets may write the number 12 as 12.0, 12,00 or 1.2E+01."""
-    if re.fullmatch(r"[+-]?\d{1,15}([.,]\d{1,2}|([.,]\d+)?[eE][+-]?\d\d?)?", text):
+    if re.fullmatch(r"[+-]?\d{1,15}([.,]\d{1,2}|\.0+|([.,]\d+)?[eE][+-]?\d\d?)?", text):
         number = float(text.replace(",", "."))
         return int(number) if number.is_integer() else text
     return text
@@ -134,6 +144,8 @@ def _index(names: Sequence[str]) -> dict[str, list[str]]:
         for tail in ("/".join(parts[start:]) for start in range(len(parts))):
             files[tail].append(name)
             files[tail.rpartition(".")[0]].append(name)
+        if (stem := parts[-1].rpartition(".")[0]).isdecimal():
+            files[f"\0{int(stem)}"].append(name)
     return files
 
 
@@ -141,6 +153,8 @@ def _matches(written: str, files: dict[str, list[str]]) -> list[str]:
     path = PurePosixPath(_plain(written))
     if matches := files.get(str(path)):
         return [written] if written in matches else matches
+    if isinstance(number := _label(written), int):  # a spreadsheet drops an id's leading zeros
+        return files.get(f"\0{number}", [])
     # The path may start outside the folder, as an absolute one does; it must then end in a file's whole name.
     for tail in ("/".join(path.parts[start:]) for start in range(1, len(path.parts))):
         if matches := [name for name in files.get(tail, []) if _plain(name) == tail]:

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from epsball.attacks.exits import SelfEnsemble, read_blocks
+from epsball.attacks.exits import TokenRefinement, read_blocks
 from epsball.attacks.heads import Heads
 from epsball.evaluation.samples import Samples
-from epsball.messages import EpsballError
 from epsball.models.surrogate import Surrogate
 from epsball.progress import bar
 from epsball.rng import Rng
@@ -23,11 +22,11 @@ _EPOCHS, _FEWEST_UPDATES, _BATCH, _LEARNING_RATE = 10, 100, 256, 0.01
 
 def fit_heads(surrogate: Surrogate, samples: Samples, seed: int, *, to_labels: bool, most: int = _MOST_IMAGES) -> Heads:
     """Linear heads fitted to the labels or to the model's own output, on at most `most` evenly spread images."""
-    SelfEnsemble().check(surrogate)
+    TokenRefinement().check(surrogate)
     positions = evenly_spread(len(samples), most)
     views = min(math.ceil(_FEWEST_VIEWS / len(positions)), _MOST_VIEWS_PER_IMAGE)
     features, wanted = [], []
-    with bar("Fitting heads", len(positions) * views) as advance:
+    with bar("Fitting heads", len(positions) * views, shared=False) as advance:
         for batch in positions.split(surrogate.classifier.batch_size):
             images = samples.images(batch)
             rng = Rng.seeded(seed, samples.ids(batch).to(images.device))
@@ -35,8 +34,7 @@ def fit_heads(surrogate: Surrogate, samples: Samples, seed: int, *, to_labels: b
                 logits, pooled = read_blocks(
                     surrogate, _crop_and_flip(images, rng.at("heads", view)) if view else images
                 )
-                if pooled is None:
-                    raise EpsballError("tr needs a model that ends in a linear layer on pooled features. Use se.")
+                assert pooled is not None
                 features.append(pooled[:-1])
                 labelled = to_labels and samples.labels is not None
                 wanted.append(logits[-1].softmax(1) if not labelled else _one_hot(samples, batch, logits))

@@ -16,6 +16,7 @@ from epsball.evaluation.siege import STANDING, Siege, Stage
 from epsball.evaluation.suites import SUITES
 from epsball.messages import require, some_of, unknown, warn
 from epsball.models.model import Model
+from epsball.shards import Shards, digest
 from epsball.stats import share, wilson
 from epsball.threat import Threat
 
@@ -29,7 +30,14 @@ class Robustness:
     """Construction checks everything and classifies the clean images. `run` does the long work."""
 
     def __init__(
-        self, model: Model, data: Dataset, threats: Sequence[Threat], suite: str, settings: Settings, illustrated: bool
+        self,
+        model: Model,
+        data: Dataset,
+        threats: Sequence[Threat],
+        suite: str,
+        settings: Settings,
+        shards: Shards,
+        illustrated: bool,
     ) -> None:
         if suite not in SUITES:
             raise unknown("suite", suite, SUITES)
@@ -37,16 +45,18 @@ class Robustness:
         require(threats[0].norm in ("linf", "l2"), "evaluate works with linf and l2. For l0, attack with jsma.")
         self._threats, self._suite = sorted(set(threats), key=lambda threat: threat.eps), suite
         self.samples = Samples.of(data, model, settings.device, settings.batch_size).remembering()
-        self._siege = Siege(self.samples, settings, self._found)
+        self._siege = Siege(self.samples, settings, shards, self._found)
+        self.inputs = digest(self._siege.hashes, self.samples.labels)
+        """A hash of the pixels and labels."""
         self.samples.check_accuracy(model.name, self._siege.standing, settings)
         self._illustrate = Illustrator(self.samples.classifier) if illustrated else None
-        self._distances = torch.zeros(len(self.samples))
         self._keep: Keep | None = None
         self.examples: list[Example] = []
 
     def run(self, keep: Keep | None = None) -> tuple[pd.DataFrame, dict[str, Any]]:
         """Budgets are tried in rising order on the survivors, so accuracy cannot rise with eps."""
         siege, count, self._keep = self._siege, len(self.samples), keep
+        siege.keeps_images = keep is not None
         right, curve = siege.standing.clone(), []
         for threat in self._threats:
             if threat.eps > 0 and siege.standing.any():
@@ -74,8 +84,7 @@ class Robustness:
             **provenance(self._threats[-1], siege.settings, siege.exact if strict else siege.quick(self._threats[-1])),
         }
 
-    def _found(self, positions: Tensor, clean: Tensor, adversarial: Tensor, stage: Stage) -> None:
-        self._distances[positions] = self._threats[0].distance(adversarial, clean).float().cpu()
+    def _found(self, positions: Tensor, adversarial: Tensor, stage: Stage) -> None:
         if self._keep is not None:
             self._keep(positions, adversarial)
         if self._illustrate is None:
@@ -90,7 +99,8 @@ class Robustness:
                 "attack": stage.name,
                 "source": classifier.model.name,
             }
-            self.examples.append(self._illustrate(clean[row], adversarial[row], label, answers, **captions))
+            clean = self.samples.images(positions[row : row + 1])[0]
+            self.examples.append(self._illustrate(clean, adversarial[row], label, answers, **captions))
 
     def _warn_of_flat_gradients(self) -> None:
         siege = self._siege
@@ -113,7 +123,7 @@ class Robustness:
                 "robust": siege.standing,
                 "broken_by": [stage and stage.name for stage in stages],
                 "broken_at": [stage and stage.eps for stage in stages],
-                "distance": self._distances,
+                "distance": siege.distances,
                 "queries": siege.queries,
             }
         )

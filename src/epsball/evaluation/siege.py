@@ -4,19 +4,25 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, compress
 
 import torch
 from torch import Tensor
 
 from epsball.attacks.attack import Attack
-from epsball.attacks.attacker import Attacker, pool_size
+from epsball.attacks.attacker import Attacker, pool_size, precision_for
 from epsball.attacks.driver import Patience
+from epsball.evaluation.lines import table_for
 from epsball.evaluation.samples import Samples
 from epsball.evaluation.settings import Settings
 from epsball.losses import Goal, pick, rivals
+from epsball.models.runtime import seed_models
 from epsball.models.surrogate import Surrogate
-from epsball.progress import bar
+from epsball.progress import Advance, bar
 from epsball.rng import Rng
+from epsball.rows import chunks
+from epsball.shards import Row, Shards, Table, as_rows, digest
+from epsball.team import team
 from epsball.threat import Threat
 
 RIVALS = 9
@@ -24,8 +30,11 @@ RIVALS = 9
 
 STANDING = -1
 
-Found = Callable[[Tensor, Tensor, Tensor, "Stage"], None]
-"""Receives the positions, clean images and adversarial images of newly broken images."""
+_PICTURED = 2
+"""Images that are stored from each pool, for the report, where not all of them are wanted."""
+
+Found = Callable[[Tensor, Tensor, "Stage"], None]
+"""Receives the positions and adversarial images of newly broken images."""
 
 
 @dataclass
@@ -43,10 +52,12 @@ class Stage:
 class Siege:
     """Attacks only ever remove images from the survivors, so the result is the worst case for each image."""
 
-    def __init__(self, samples: Samples, settings: Settings, found: Found) -> None:
-        self.samples, self.settings, self._found = samples, settings, found
+    def __init__(self, samples: Samples, settings: Settings, shards: Shards, found: Found) -> None:
+        self.samples, self.settings, self._shards, self._found = samples, settings, shards, found
         self.classifier = classifier = samples.classifier
-        self._pool = pool_size(classifier.example, classifier.batch_size)
+        self.keeps_images = False
+        self._pool = pool_size(classifier, len(samples))
+        self.hashes = [""] * len(samples)
         count, width = len(samples), min(RIVALS, classifier.classes - 1)
         self.clean_predictions = torch.empty(count, dtype=torch.long)
         self.labels = self.clean_predictions if samples.labels is None else samples.labels
@@ -60,12 +71,13 @@ class Siege:
         """An index into `stages`."""
         self.had_slope = torch.zeros(count, dtype=torch.bool)
         self.queries = torch.zeros(count, dtype=torch.long)
+        self.distances = torch.zeros(count)
         self.stages: list[Stage] = []
         self._calls = 0
 
     def quick(self, threat: Threat) -> Surrogate:
-        precision, delicate = self.settings.precision, threat.is_finer_than_a_level(self.classifier.example.numel())
-        return self.exact if precision == "fp32" or (precision == "auto" and delicate) else self._tuned
+        exact = precision_for(self.settings.precision, threat, self.classifier.example) == "fp32"
+        return self.exact if exact else self._tuned
 
     @cached_property
     def _tuned(self) -> Surrogate:
@@ -100,48 +112,97 @@ class Siege:
 
         A position may appear several times, with different `targets`. `patience` is called with each pool's positions.
         """
-        stage, started = self.stages[-1], time.perf_counter()
         self._calls += 1  # so that each call gets its own random starts
         attacker = Attacker(surrogate, attack, self._threat, self.settings.seed * 10**6 + self._calls, white_box=True)
-        closest = torch.full((len(positions),), -torch.inf)
+        closest, everyone = torch.full((len(positions),), -torch.inf), team()
         if attack.search.needs_gradients:
             attacker.check()
-        with bar(f"{stage.name} at {self._threat.label}", len(positions)) as advance:
-            for rows in torch.arange(len(positions)).split(self._pool) if len(positions) else ():
-                rows = rows[self.standing[positions[rows]]]
-                if len(rows) == 0:
-                    continue
-                pool = positions[rows]
-                clean = self.samples.images(pool)
-                goal = Goal(self.labels[pool], None if targets is None else targets[rows], any_class=True)
-                outcome = attacker(
-                    clean, goal.to(clean.device), self.samples.ids(pool), advance, patience and patience(pool)
-                )
-                closest[rows] = outcome.closest.cpu().float()
-                self.had_slope[pool[outcome.tally.had_slope.cpu()]] = True
-                self.queries.index_add_(0, pool, outcome.tally.queries.cpu())
-                stage.queries += int(outcome.tally.queries.sum())
-                stage.gradients += int(outcome.tally.gradients.sum())
-                first = {int(pool[row]): row for row in reversed(outcome.solved.nonzero()[:, 0].tolist())}
-                if first:
-                    broken, picks = torch.tensor(sorted(first)), [first[position] for position in sorted(first)]
-                    self.standing[broken], self.broken_by[broken] = False, len(self.stages) - 1
-                    stage.found += len(broken)
-                    self._found(broken, clean[picks], outcome.images[picks], stage)
-        stage.seconds += time.perf_counter() - started
+        table = table_for(attacker, self._shards, "stage")
+        pools = torch.arange(len(positions)).split(self._pool) if len(positions) else ()
+        with bar(f"{self.stages[-1].name} at {self._threat.label}", len(positions)) as advance:
+            for turn in chunks(len(pools), everyone.size):
+                done = []
+                for rows in everyone.share(pools[turn]):
+                    if len(rows := rows[self.standing[positions[rows]]]):
+                        aims = None if targets is None else targets[rows]
+                        done.append((rows, self._run(attacker, table, positions[rows], aims, patience, advance)))
+                for rows, results in chain(*everyone.gather(done)):
+                    alive = self.standing[positions[rows]]  # another process may have broken one meanwhile
+                    results = list(compress(results, alive.tolist()))
+                    closest[rows[alive]] = torch.tensor([result["closest"] for result in results])
+                    self._record(positions[rows[alive]], results)
         return closest
 
+    def _run(
+        self,
+        attacker: Attacker,
+        table: Table,
+        pool: Tensor,
+        targets: Tensor | None,
+        patience: Callable[[Tensor], Patience] | None,
+        advance: Advance,
+    ) -> list[Row]:
+        """One pool's results, which are stored and found again as a whole."""
+        ids, labels = self.samples.ids(pool), self.labels[pool]
+        key = digest([self.hashes[at] for at in pool.tolist()], ids, labels, targets, self.keeps_images, bool(patience))
+        keys = [f"{key}-{row}" for row in range(len(pool))]
+        if stored := [row for key in keys if (row := table.get(key))]:
+            images = table.images(row["key"] for row in stored if row["pictured"])
+            if len(images) == sum(row["pictured"] for row in stored):
+                advance(len(pool))
+                return [row | {"image": images.get(row["key"])} for row in stored]
+        started, clean = time.perf_counter(), self.samples.images(pool)
+        seed_models(attacker.seed + int(ids[0]), clean.device)
+        goal = Goal(labels, targets, any_class=True).to(clean.device)
+        outcome = attacker(clean, goal, ids, advance, patience and patience(pool))
+        pictured = (outcome.solved & (self.keeps_images | (outcome.solved.cumsum(0) <= _PICTURED))).tolist()
+        columns = {name: values.tolist() for name, values in vars(outcome.tally).items()} | {
+            "key": keys,
+            "id": ids.tolist(),
+            "solved": outcome.solved.tolist(),
+            "closest": outcome.closest.float().tolist(),
+            "distance": self._threat.distance(outcome.images, clean).tolist(),
+            "pictured": pictured,
+            "image": [
+                image.to("cpu", copy=True) if kept else None
+                for image, kept in zip(outcome.images, pictured, strict=True)
+            ],
+            "seconds": [(time.perf_counter() - started) / len(pool)] * len(pool),
+        }
+        table.add(results := as_rows(columns))
+        return results
+
+    def _record(self, pool: Tensor, results: list[Row]) -> None:
+        stage, found = self.stages[-1], dict[int, Row]()
+        for position, result in zip(pool.tolist(), results, strict=True):
+            stage.queries += result["queries"]
+            stage.gradients += result["gradients"]
+            stage.seconds += result["seconds"]
+            if result["solved"]:
+                found.setdefault(position, result)
+        self.had_slope[pool[torch.tensor([result["had_slope"] for result in results], dtype=torch.bool)]] = True
+        self.queries.index_add_(0, pool, torch.tensor([result["queries"] for result in results], dtype=torch.long))
+        broken = sorted(found)
+        self.standing[broken], self.broken_by[broken] = False, len(self.stages) - 1
+        self.distances[broken] = torch.tensor([found[position]["distance"] for position in broken])
+        stage.found += len(broken)
+        if pictured := [position for position in broken if found[position]["pictured"]]:
+            images = torch.stack([found[position]["image"] for position in pictured])
+            self._found(torch.tensor(pictured), images.to(self.classifier.device), stage)
+
     def _classify_clean(self) -> None:
-        classifier = self.classifier
+        classifier, keeps, done = self.classifier, self._shards.folder is not None, []
         with bar("Classifying clean images", len(self.samples)) as advance:
-            for positions in self.samples.pools(classifier.batch_size):
+            for positions in team().share(list(self.samples.pools(self._pool))):
                 images = self.samples.images(positions)
-                logits = classifier.exact_logits(images).cpu()
+                seed_models(self.settings.seed + int(positions[0]), classifier.device)
+                logits = classifier.logits_in_batches(images).cpu()
                 answers = classifier.predict(images).cpu() if classifier.random else logits.argmax(1)
-                self.clean_predictions[positions] = answers
-                labels = self.labels[positions]
-                self.rivals[positions] = rivals(logits, labels, RIVALS)
-                self.gaps[positions] = (
-                    pick(logits, labels)[:, None] - logits.gather(1, self.rivals[positions])
-                ).float()
+                labels = answers if self.samples.labels is None else self.labels[positions]
+                others = rivals(logits, labels, RIVALS)
+                gaps = (pick(logits, labels)[:, None] - logits.gather(1, others)).float()
+                done.append((positions, answers, others, gaps, [digest(one) if keeps else "" for one in images.cpu()]))
                 advance(len(positions))
+        for positions, answers, others, gaps, hashes in chain(*team().gather(done)):
+            self.clean_predictions[positions], self.rivals[positions], self.gaps[positions] = answers, others, gaps
+            self.hashes[int(positions[0]) : int(positions[-1]) + 1] = hashes

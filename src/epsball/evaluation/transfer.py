@@ -1,9 +1,9 @@
 """Attacks made on source models and scored on targets. A white-box attack is the case where they are one model."""
 
-import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from typing import Any
 
 import pandas as pd
@@ -11,14 +11,17 @@ import torch
 from torch import Tensor
 
 from epsball.attacks.attack import Attack, describe
-from epsball.attacks.attacker import Attacker, pool_size
+from epsball.attacks.attacker import Attacker, pool_size, precision_for
+from epsball.attacks.compositions import settled
 from epsball.attacks.heads import Heads
 from epsball.data.dataset import Dataset, whole_numbers
 from epsball.evaluation.fitting import Fitter
 from epsball.evaluation.gallery import Example, Illustrator
+from epsball.evaluation.lines import Line, Made, Pool
 from epsball.evaluation.rates import CELL, NO_AIM, cell_rates, paired_differences
 from epsball.evaluation.samples import Samples
 from epsball.evaluation.settings import Settings, provenance
+from epsball.evaluation.verdicts import CleanPass, Judges
 from epsball.losses import Goal
 from epsball.messages import require, some_of, unknown, warn
 from epsball.models.classifier import Classifier
@@ -26,10 +29,13 @@ from epsball.models.model import Model
 from epsball.models.surrogate import Surrogate
 from epsball.progress import Advance, bar
 from epsball.rows import evenly_spread
+from epsball.shards import Shards, digest
+from epsball.team import team
 from epsball.threat import Threat
 
 _SHOWN_IMAGES, _SHOWN_ATTACKS = 4, 4
-_COLUMNS = ["id", "image", *CELL, "label", "aim", "clean_prediction", "prediction", "distance", "queries", "gradients"]
+_COSTS = ["distance", "queries", "gradients", "seconds", "flat"]
+_COLUMNS = ["id", "image", *CELL, "label", "aim", "clean_prediction", "prediction", *_COSTS]
 
 Sink = Callable[[Tensor, Tensor, Tensor], None]
 """Receives each pool's image ids, clean images and adversarial images."""
@@ -50,23 +56,11 @@ class Plan:
     illustrated: bool = False
 
 
-@dataclass
-class _Line:
-    """One source and attack: a line of the table."""
-
-    source: Model
-    attacker: Attacker
-    aims: Tensor | None
-    seconds: float = 0.0
-    flat: list[str] = field(default_factory=list)
-    """Images whose gradient was zero at every step."""
-
-
 class Transfer:
     """Construction checks everything and classifies the clean images. `run` does the long work."""
 
-    def __init__(self, plan: Plan, data: Dataset, settings: Settings) -> None:
-        self._plan, self._settings = plan, settings
+    def __init__(self, plan: Plan, data: Dataset, settings: Settings, shards: Shards) -> None:
+        self._plan, self._settings, self._judges = plan, settings, Judges(shards, settings.seed)
         require(bool(plan.sources and plan.targets and plan.attacks), "Give at least one source, target and attack.")
         for kind, parts in (("source", plan.sources), ("target", plan.targets), ("attack", plan.attacks)):
             twice = [name for name, count in Counter(part.name for part in parts).items() if count > 1]
@@ -79,40 +73,59 @@ class Transfer:
             model: self._samples.classifier if model is first else self._companion(model)
             for model in dict.fromkeys([*plan.sources, *plan.targets])
         }
-        self._pool = pool_size(self._samples.classifier.example, self._samples.classifier.batch_size)
+        self._pool = pool_size(self._samples.classifier, len(self._samples))
         self._surrogates: dict[tuple[Model, str], Surrogate] = {}
         attackers = [(source, self._attacker(source, attack)) for source in plan.sources for attack in plan.attacks]
-        self._clean, self._least_likely = self._classify_clean()
+        clean = CleanPass.of(self._samples, list(self._classifiers.values()), self._judges, self._pool)
+        self._hashes = clean.hashes
+        self._clean, self._least_likely = (
+            {model: clean.answers[one][:, column] for model, one in self._classifiers.items()} for column in (0, 1)
+        )
         self._labels = self._clean[first] if self._samples.labels is None else self._samples.labels
         self._positions = self._positions_to_attack()
-        aims, fit = (
-            {source: self._aims(source) for source in plan.sources},
-            Fitter(self._samples, self._labels, plan.heads),
+        aims = {source: self._aims(source) for source in plan.sources}
+        self.inputs = digest(
+            self._hashes, self._samples.labels, self._samples.targets if plan.aim is not None else None
         )
-        self._lines = [_Line(source, fit(one, aims[source]), aims[source]) for source, one in attackers]
+        """A hash of the pixels and labels."""
+        fit = Fitter(self._samples, self._labels, plan.heads, shards, self._hashes)
+        self._lines = [
+            Line(source, fit(one, aims[source]), aims[source], shards, self._judges) for source, one in attackers
+        ]
         self.heads = list(fit.heads.values())
         self.attacks = [line.attacker.attack for line in self._lines]
         self.examples: list[Example] = []
+        self._examples: list[tuple[int, Example]] = []
 
     @property
     def image_shape(self) -> torch.Size:
         return self._samples.classifier.example.shape[1:]
 
+    @property
+    def signatures(self) -> list[str]:
+        return [classifier.signature for classifier in self._classifiers.values()]
+
     def run(self, sink: Sink | None = None) -> tuple[pd.DataFrame, dict[str, Any]]:
         """One row per image and cell, and the summary."""
-        parts = []
+        parts, attacked = [], torch.zeros(len(self._samples), dtype=torch.bool).index_fill_(0, self._positions, True)
+        pools = [pool[attacked[pool]] for pool in self._samples.pools(self._pool) if attacked[pool].any()]
+        read = lru_cache(1)(lambda index: self._samples.images(pools[index]))
+        tasks = [(index, line) for index in range(len(pools)) for line in self._lines]
         with bar("Attacking", len(self._positions) * len(self._lines)) as advance:
-            for positions in self._positions.split(self._pool) if len(self._positions) else ():
-                clean = self._samples.images(positions)
-                for line in self._lines:
-                    parts += self._run_line(line, positions, clean, advance, sink)
-        rows = pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=_COLUMNS)
-        for line in self._lines:
-            if line.flat:
-                warn(
-                    f"The gradient of {line.source.name} stayed zero for {len(line.flat)} images, such as "
-                    f"{some_of(line.flat, 2)}, so {line.attacker.attack.name} could not attack them. Try square."
-                )
+            for order, (index, line) in team().share(list(enumerate(tasks))):
+                rows = self._run_line(line, pools[index], partial(read, index), advance, sink)
+                parts.append((order, rows))
+        shares = team().gather((parts, self._examples))
+        ordered = sorted((part for share in shares for part in share[0]), key=lambda part: part[0])
+        self.examples = [one for _, one in sorted((e for share in shares for e in share[1]), key=lambda pair: pair[0])]
+        rows = (
+            pd.concat([part[1] for part in ordered], ignore_index=True) if ordered else pd.DataFrame(columns=_COLUMNS)
+        )
+        for (source, attack), flat in rows[rows.pop("flat").astype(bool)].groupby(["source", "attack"], sort=False):
+            warn(
+                f"The gradient of {source} stayed zero for {flat.id.nunique()} images, such as "
+                f"{some_of(flat.image.unique(), 2)}, so {attack} could not attack them. Try square."
+            )
         return rows, self._summary(rows)
 
     def _companion(self, model: Model) -> Classifier:
@@ -126,27 +139,15 @@ class Transfer:
         return classifier
 
     def _attacker(self, source: Model, attack: Attack) -> Attacker:
-        plan, precision = self._plan, self._settings.precision
-        delicate = attack.search.needs_exact_scores or plan.threat.is_finer_than_a_level(self.image_shape.numel())
-        precision = "fp32" if precision == "auto" and delicate else precision
+        plan, example = self._plan, self._samples.classifier.example
+        precision = precision_for(self._settings.precision, plan.threat, example, attack.search.needs_exact_scores)
         if (source, precision) not in self._surrogates:
             self._surrogates[source, precision] = Surrogate(self._classifiers[source], precision)
         surrogate = self._surrogates[source, precision]
+        attack = settled(attack, surrogate, plan.threat)
         attacker = Attacker(surrogate, attack, plan.threat, self._settings.seed, plan.white_box, plan.rounds)
         attacker.check()
         return attacker
-
-    def _classify_clean(self) -> tuple[dict[Model, Tensor], dict[Model, Tensor]]:
-        """Each model's most and least likely classes. This also finds a damaged file before the long work."""
-        most, least = ({model: torch.empty(len(self._samples)).long() for model in self._classifiers} for _ in range(2))
-        with bar("Classifying clean images", len(self._samples)) as advance:
-            for positions in self._samples.pools(self._pool):
-                images = self._samples.images(positions)
-                for model, classifier in self._classifiers.items():
-                    scores = classifier.verdict(classifier.place(images)).cpu()
-                    most[model][positions], least[model][positions] = scores.argmax(1), scores.argmin(1)
-                advance(len(positions))
-        return most, least
 
     def _positions_to_attack(self) -> Tensor:
         right = {model: predictions == self._labels for model, predictions in self._clean.items()}
@@ -176,48 +177,45 @@ class Transfer:
         return aims
 
     def _run_line(
-        self, line: _Line, positions: Tensor, clean: Tensor, advance: Advance, sink: Sink | None
-    ) -> list[pd.DataFrame]:
-        classifier = line.attacker.surrogate.classifier
-        clean, ids, labels = classifier.place(clean), self._samples.ids(positions), self._labels[positions]
+        self, line: Line, positions: Tensor, clean: Callable[[], Tensor], advance: Advance, sink: Sink | None
+    ) -> pd.DataFrame:
+        plan, ids, labels = self._plan, self._samples.ids(positions), self._labels[positions]
         aims = None if line.aims is None else line.aims[positions]
-        goal = Goal(labels, aims).to(clean.device)
-        started = time.perf_counter()
-        outcome = line.attacker(clean, goal, ids, advance)
-        images, tally = outcome.images, outcome.tally
-        flat = ((tally.gradients > 0) & ~tally.had_slope & ~outcome.solved).cpu()  # which also waits for a GPU
-        line.seconds += time.perf_counter() - started
-        line.flat += self._samples.names(positions[flat])
+        made = Made(
+            line, Pool(ids, [self._hashes[at] for at in positions.tolist()], Goal(labels, aims), clean), advance
+        )
+        judges, hashes = [self._classifiers[target] for target in plan.targets], [row["hash"] for row in made.rows]
+        answers = self._judges(judges, hashes, lambda: made.images, int(ids[0]))
+        common = {"id": ids, "image": self._samples.names(positions), "label": labels}
+        common |= {"source": line.source.name, "attack": line.attacker.attack.name}
+        common |= {"aim": NO_AIM if aims is None else aims} | {
+            name: [row[name] for row in made.rows] for name in _COSTS
+        }
         parts = []
-        for target in self._plan.targets:
-            judge, before = self._classifiers[target], self._clean[target][positions]
-            after = judge.predict(judge.place(images)).cpu()
-            if self._plan.white_box:  # an image that was wrong to begin with must not be "fixed" by its attack
-                fixed = (before != labels) & (after == labels) & (labels != (NO_AIM if aims is None else aims))
-                images[fixed], after[fixed] = clean[fixed], before[fixed]
-            values = (
-                *(ids, self._samples.names(positions), line.source.name, line.attacker.attack.name, target.name),
-                *(labels, NO_AIM if aims is None else aims, before, after),
-                *(self._plan.threat.distance(images, clean).cpu(), tally.queries.cpu(), tally.gradients.cpu()),
-            )
-            parts.append(pd.DataFrame(dict(zip(_COLUMNS, values, strict=True))))
+        for target, answer in zip(plan.targets, answers, strict=True):
+            before, after = self._clean[target][positions], answer[:, 0]
+            # An image that was wrong to begin with must not be "fixed" by its own model's attack.
+            fixed = (before != labels) & (after == labels) & (labels != common["aim"]) & plan.white_box
+            verdicts = {"target": target.name, "clean_prediction": before, "prediction": after.where(~fixed, before)}
+            parts.append(pd.DataFrame(common | verdicts, columns=_COLUMNS))
+            if fixed.any():
+                made.images[fixed], parts[-1].loc[fixed.numpy(), "distance"] = clean()[fixed], 0
         if sink is not None:
-            sink(ids, clean, images)
-        if self._plan.illustrated and positions[0] == self._positions[0]:
-            self._illustrate(line, clean, images, parts)
-        return parts
+            sink(ids, clean(), made.images)
+        shown = [self._lines[index] for index in evenly_spread(len(self._lines), _SHOWN_ATTACKS).tolist()]
+        if plan.illustrated and positions[0] == self._positions[0] and line in shown:
+            self._illustrate(line, clean(), made.images, parts)
+        return pd.concat(parts)
 
-    def _illustrate(self, line: _Line, clean: Tensor, images: Tensor, parts: list[pd.DataFrame]) -> None:
+    def _illustrate(self, line: Line, clean: Tensor, images: Tensor, parts: list[pd.DataFrame]) -> None:
         """The first images that a target gets right, whatever the attack did to them."""
-        shown = evenly_spread(len(self._lines), _SHOWN_ATTACKS).tolist()
-        if not any(line is self._lines[index] for index in shown):
-            return
         at = next((index for index, target in enumerate(self._plan.targets) if target is not line.source), 0)
         illustrate, rows = Illustrator(self._classifiers[self._plan.targets[at]]), parts[at]
         for row in rows[rows.clean_prediction == rows.label].head(_SHOWN_IMAGES).itertuples():
             answers = (row.clean_prediction, row.prediction)
             captions = {"image": row.image, "attack": row.attack, "source": row.source}
-            self.examples.append(illustrate(clean[row.Index], images[row.Index], row.label, answers, **captions))
+            example = illustrate(clean[row.Index].to(images), images[row.Index], row.label, answers, **captions)
+            self._examples.append((self._lines.index(line), example))
 
     def _summary(self, rows: pd.DataFrame) -> dict[str, Any]:
         groups = dict(list(rows.groupby(CELL, sort=False)))
@@ -226,7 +224,10 @@ class Transfer:
             for target in self._plan.targets:
                 key = (line.source.name, line.attacker.attack.name, target.name)
                 group = groups.get(key, rows)
-                cost = {"seconds": round(line.seconds, 3), "passes": float(group.queries.mean()) if len(group) else 0}
+                cost = {
+                    "seconds": round(float(group.seconds.sum()), 3),
+                    "passes": float(group.queries.mean()) if len(group) else 0,
+                }
                 white_box = {"white_box": target is line.source}
                 cells.append(dict(zip(CELL, key, strict=True)) | cell_rates(group) | white_box | cost)
         return {

@@ -1,16 +1,18 @@
 """Drawing images from an unconditional diffusers model."""
 
 import hashlib
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from epsball.messages import EpsballError, first_line, require, unknown
+from epsball.messages import EpsballError, Unavailable, first_line, require, unknown
 from epsball.models.model import hash_weights
 from epsball.models.routes import Routes
-from epsball.models.runtime import pick_dtype
+from epsball.models.runtime import halved, pick_dtype, unless_out_of_memory
+from epsball.rows import chunks
 
 DEFAULT_MODEL = "google/ddpm-cifar10-32"
 
@@ -52,11 +54,19 @@ class Generator:
         }
         side = unet.config.sample_size if isinstance(unet.config.sample_size, int) else unet.config.sample_size[0]
         self.batch_size = max((2**14 if device.type == "cpu" else 2**19) // side**2, 1)
+        self._most = sys.maxsize
         self.dtype = pick_dtype(precision, device)
         _tune(unet, self.dtype, device)
 
     def __call__(self, ids: range) -> Tensor:
         """uint8 [N, C, H, W]."""
+        while True:
+            size = min(self._most, len(ids))
+            with unless_out_of_memory():
+                return torch.cat([self._draw(ids[rows]) for rows in chunks(len(ids), size)])
+            self._most = halved(size, "the generator")
+
+    def _draw(self, ids: range) -> Tensor:
         seeds = (hashlib.blake2b(f"{self._seed} {id_}".encode(), digest_size=7).digest() for id_ in ids)
         streams = [torch.Generator().manual_seed(int.from_bytes(seed)) for seed in seeds]
         output = self._pipeline(len(ids), generator=streams, num_inference_steps=self._steps, output_type="np")
@@ -76,7 +86,7 @@ def _load(name: str, sampler: Sampler) -> Any:
     try:
         pipeline = diffusers.DiffusionPipeline.from_pretrained(name)
     except Exception as error:  # diffusers and its HTTP client each raise their own types
-        raise EpsballError(f"Could not load the diffusion model {name!r}: {first_line(error)}") from error
+        raise Unavailable(f"Could not load the diffusion model {name!r}: {first_line(error)}") from error
     unet = getattr(pipeline, "unet", None)
     unconditional = isinstance(unet, diffusers.UNet2DModel) and unet.class_embedding is None
     require(unconditional, f"{name} is not an unconditional diffusion model.")

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from epsball.data.decoding import to_picture
 from epsball.files import write_atomically
-from epsball.messages import require
+from epsball.messages import DifferentJob
+from epsball.team import team
 
 FORMAT_VERSION = 1
 
@@ -32,7 +33,8 @@ class Shards:
             stored = json.loads((pq.read_schema(path).metadata or {}).get(b"epsball", "{}"))
             self.drawn = stored.pop("drawn", 0)
             different = sorted(key for key in self._about if stored.get(key) != self._about[key])
-            require(not different, f"{path} was made with another {', '.join(different)}. Choose another --out.")
+            if different:
+                raise DifferentJob(f"{path} was made with another {', '.join(different)}. Choose another --out.")
             labels = torch.tensor(pq.read_table(path, columns=["label"]).column(0).to_pylist(), dtype=torch.long)
             self.counts += labels.bincount(minlength=classes)
             self._written = int(path.stem.partition("-")[2]) + 1
@@ -42,11 +44,13 @@ class Shards:
         return int(self.counts.sum())
 
     def add(self, id_: int, image: Tensor, label: int, confidence: float) -> None:
+        self.counts[label] += 1
+        if not team().leads:
+            return
         buffer = io.BytesIO()
         to_picture(image / 255).save(buffer, "png")
         picture = {"bytes": buffer.getvalue(), "path": f"{id_}.png"}
         self._waiting.append({"image": picture, "label": label, "confidence": confidence, "id": id_})
-        self.counts[label] += 1
 
     def flush(self) -> None:
         if not self._waiting:

@@ -1,6 +1,8 @@
 """Untrained networks for 32 x 32 images, to train by name."""
 
 import re
+from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -8,24 +10,46 @@ from epsball.framing import Framing
 from epsball.messages import require, unknown
 from epsball.models.model import Model
 
-NAMES = ("cifar-resnet18", "cifar-wrn-28-10", "cifar-mixer")
+NAMES = ("cifar-resnet18", "cifar-wrn-28-10", "cifar-cnn", "cifar-mixer", "cifar-resmlp", "cifar-vit")
 _CLASSES = 10
+_WIDE = re.compile(r"cifar-wrn-(\d{2})-([1-9]\d?)")
+
+
+def check_name(name: str) -> None:
+    """A wide ResNet may have any depth and width, as in cifar-wrn-16-4."""
+    if wide := _WIDE.fullmatch(name):
+        require(int(wide[1]) % 6 == 4 and int(wide[1]) > 4, "A wide ResNet's depth is 10, 16, 22, 28, 34, ...")
+    elif name not in NAMES:
+        raise unknown("model", name, NAMES)
 
 
 def by_name(name: str) -> Model:
-    """A wide ResNet may have any depth and width, as in cifar-wrn-16-4."""
-    if wide := re.fullmatch(r"cifar-wrn-(\d{2})-([1-9]\d?)", name):
-        require(int(wide[1]) % 6 == 4 and int(wide[1]) > 4, "A wide ResNet's depth is 10, 16, 22, 28, 34, ...")
+    if wide := _WIDE.fullmatch(name):
         network = _wide_resnet(int(wide[1]), int(wide[2]))
-    elif name == "cifar-resnet18":
-        network = _resnet18()
-    elif name == "cifar-mixer":
-        from timm.models.mlp_mixer import MlpMixer
-
-        network = MlpMixer(num_classes=_CLASSES, img_size=32, patch_size=4, num_blocks=8, embed_dim=128)
     else:
-        raise unknown("model", name, NAMES)
+        network = _resnet18() if name == "cifar-resnet18" else _cnn() if name == "cifar-cnn" else _of_patches(name)
     return Model(network, name, Framing((32, 32), 3), mean=0.5, std=0.25)
+
+
+def _of_patches(name: str) -> nn.Module:
+    from timm.models.mlp_mixer import Affine, MlpMixer, ResBlock
+    from timm.models.vision_transformer import VisionTransformer
+
+    shape: dict[str, Any] = {"num_classes": _CLASSES, "img_size": 32, "patch_size": 4}
+    if name == "cifar-vit":
+        return VisionTransformer(**shape, embed_dim=96, depth=4, num_heads=3, mlp_ratio=2, global_pool="avg")
+    if name == "cifar-resmlp":
+        block: Any = partial(ResBlock, init_values=0.1)
+        return MlpMixer(**shape, num_blocks=4, embed_dim=96, mlp_ratio=2, block_layer=block, norm_layer=Affine)
+    return MlpMixer(**shape, num_blocks=8, embed_dim=96, mlp_ratio=(1, 2))
+
+
+def _cnn() -> nn.Module:
+    layers: list[nn.Module] = []
+    for inputs, width, pools in ((3, 32, True), (32, 64, False), (64, 64, True), (64, 128, True), (128, 128, False)):
+        layers += [nn.Conv2d(inputs, width, 3, padding=1, bias=False), nn.BatchNorm2d(width), nn.ReLU()]
+        layers += [nn.MaxPool2d(2)] if pools else []
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, _CLASSES))
 
 
 def _resnet18() -> nn.Module:

@@ -1,55 +1,132 @@
-"""Finding a model's repeated blocks, to edit their inputs and read their outputs."""
+"""Finding a model's repeated blocks, to edit what passes through them and read their outputs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from fnmatch import fnmatchcase
+from functools import cached_property, partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from epsball.messages import EpsballError
+from epsball.messages import unknown
 from epsball.models.model import Model
 
 _FAMILIES = {
-    "timm.models.mlp_mixer.MixerBlock": "mixer",
-    "timm.models.mlp_mixer.ResBlock": "mixer",
-    "timm.models.mlp_mixer.SpatialGatingBlock": "mixer",
-    "timm.models.vision_transformer.Block": "vit",
-    "torchvision.models.vision_transformer.EncoderBlock": "vit",
-    "transformers.models.vit.modeling_vit.ViTLayer": "vit",
-    "transformers.models.deit.modeling_deit.DeiTLayer": "vit",
+    "mixer": (
+        "timm.models.mlp_mixer.MixerBlock",
+        "timm.models.mlp_mixer.ResBlock",
+        "timm.models.mlp_mixer.SpatialGatingBlock",
+    ),
+    "vit": (
+        "timm.models.vision_transformer.Block",
+        "torchvision.models.vision_transformer.EncoderBlock",
+        "transformers.models.vit.modeling_vit.ViTLayer",
+        "transformers.models.deit.modeling_deit.DeiTLayer",
+    ),
+    "swin": (
+        "timm.models.swin_transformer.SwinTransformerBlock",
+        "torchvision.models.swin_transformer.SwinTransformerBlock",
+        "transformers.models.swin.modeling_swin.SwinLayer",
+    ),
+    "convnext": (
+        "timm.models.convnext.ConvNeXtBlock",
+        "torchvision.models.convnext.CNBlock",
+        "transformers.models.convnext.modeling_convnext.ConvNextLayer",
+    ),
+    "resnet": (
+        "timm.models.resnet.BasicBlock",
+        "timm.models.resnet.Bottleneck",
+        "torchvision.models.resnet.BasicBlock",
+        "torchvision.models.resnet.Bottleneck",
+        "transformers.models.resnet.modeling_resnet.ResNetBasicLayer",
+        "transformers.models.resnet.modeling_resnet.ResNetBottleNeckLayer",
+        "epsball.models.architectures._WideBlock",
+    ),
 }
+_FAMILY_OF_CLASS = {name: family for family, names in _FAMILIES.items() for name in names}
+_SHORTCUTS = ("shortcut", "downsample", "skip")
+
+
+@dataclass(frozen=True)
+class Site:
+    """A place in a block."""
+
+    block: int
+    place: int
+    """Which of the block's branches."""
+    channel_axis: int
+    projects: bool
+    """The block's skip path has weights of its own."""
 
 
 @dataclass
 class Exits:
-    """What one pass under `Blocks.exits` saw. Rows are ordered by block, then image."""
+    """What one pass under `Blocks.exits` saw."""
 
     outputs: list[Tensor] = field(default_factory=list)
     features: Tensor | None = None
-    """The input of the model's head: each block's output after the model's own norm and pooling."""
+    """The input of the model's head, with rows ordered by block and then image."""
 
 
 @dataclass(frozen=True)
 class Blocks:
+    model: Model
     family: str
     modules: tuple[nn.Module, ...]
-    later_linears: tuple[nn.Linear, ...]
+
+    @property
+    def obstacle(self) -> str | None:
+        if self.modules:
+            return None
+        return (
+            f"This attack works on a model's blocks, and {self.model.name} has none of a known family "
+            f"({', '.join(_FAMILIES)}). Name them with --blocks, as in 'layer*' or 'features'."
+        )
+
+    def channel_axis(self, values: Tensor) -> int:
+        return -1 if values.ndim < 4 or self.family == "swin" else 1
 
     def norms(self, index: int) -> list[nn.Module]:
-        """The norm in front of each sub-layer of a block."""
-        return [child for name, child in self.modules[index].named_children() if "norm" in name or name[:3] == "ln_"]
+        """In a block of tokens, the norm in front of each branch."""
+        if self.family in ("resnet", "convnext"):
+            return []
+        children = self.modules[index].named_children()
+        found = [child for name, child in children if "norm" in name or name.startswith("ln_")]
+        return [] if any(isinstance(norm, nn.BatchNorm2d | nn.GroupNorm) for norm in found) else found
+
+    @contextmanager
+    def editing(
+        self, where: Literal["inputs", "branches", "results"], edit: Callable[[Tensor, Site], Tensor]
+    ) -> Iterator[None]:
+        """Passes through `edit` each block's input, what enters its residual branches, or what leaves them."""
+
+        def edited(values: Any, block: int, place: int) -> Any:
+            first = values[0] if isinstance(values, tuple) else values
+            result = edit(first, Site(block, place, self.channel_axis(first), self._projects[block]))
+            return (result, *values[1:]) if isinstance(values, tuple) else result
+
+        def hook(block: int, place: int, module: nn.Module, *seen: Any) -> Any:
+            return edited(seen[-1], block, place)
+
+        with ExitStack() as hooks:
+            for block, sites in enumerate(self._sites):
+                for place, register in enumerate(sites[where]):
+                    hooks.enter_context(register(partial(hook, block, place)))
+            yield
 
     @contextmanager
     def exits(self) -> Iterator[Exits]:
-        """Makes a pass return logits for every block, by handing the model all their outputs as one batch."""
+        """Makes a pass return logits for every block shaped like the last, by handing the head all as one batch."""
         seen = Exits()
 
-        def record(last: bool, module: nn.Module, inputs: Any, output: Tensor) -> Tensor | None:
-            seen.outputs.append(output)
-            return torch.cat(seen.outputs) if last else None
+        def record(last: bool, module: nn.Module, inputs: Any, output: Any) -> Any:
+            seen.outputs.append(output[0] if isinstance(output, tuple) else output)
+            if not last:
+                return None
+            stacked = torch.cat([one for one in seen.outputs if one.shape == seen.outputs[-1].shape])
+            return (stacked, *output[1:]) if isinstance(output, tuple) else stacked
 
         def record_features(module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
             if seen.features is None and len(seen.outputs) == len(self.modules) and inputs[0].ndim == 2:
@@ -58,23 +135,61 @@ class Blocks:
         with ExitStack() as hooks:
             for block in self.modules:
                 hooks.enter_context(block.register_forward_hook(partial(record, block is self.modules[-1])))
-            for linear in self.later_linears:
+            for linear in self._outer_linears:
                 hooks.enter_context(linear.register_forward_pre_hook(record_features))
             yield seen
 
+    @cached_property
+    def _sites(self) -> list[dict[str, list[Callable[..., Any]]]]:
+        """For each block and kind of site, the methods that register a hook there."""
+        found = []
+        for index, block in enumerate(self.modules):
+            branches = {name: child for name, child in _weighted_children(block) if name not in _SHORTCUTS}
+            entry = branches.get("residual", next(iter(branches.values()), block))
+            entries: list[Callable[..., Any]] = [norm.register_forward_hook for norm in self.norms(index)]
+            ends = [child for name, child in branches.items() if "att" in name or "mlp" in name]
+            found.append(
+                {
+                    "inputs": [block.register_forward_pre_hook],
+                    "branches": entries or [entry.register_forward_pre_hook],
+                    "results": [end.register_forward_hook for end in ends],
+                }
+            )
+        return found
 
-def family_of(module: nn.Module) -> str | None:
-    names = (f"{kind.__module__}.{kind.__name__}" for kind in type(module).__mro__)
-    return next((_FAMILIES[name] for name in names if name in _FAMILIES), None)
+    @cached_property
+    def _projects(self) -> list[bool]:
+        return [any(name in _SHORTCUTS for name, _ in _weighted_children(block)) for block in self.modules]
+
+    @cached_property
+    def _outer_linears(self) -> list[nn.Module]:
+        inside = {module for block in self.modules for module in block.modules()}
+        return [module for module in self.model.modules() if isinstance(module, nn.Linear) and module not in inside]
 
 
 def find_blocks(model: Model) -> Blocks:
-    stacks = [found for parent in model.modules() if (found := [c for c in parent.children() if family_of(c)])]
-    if len(stacks) != 1:
-        raise EpsballError(
-            f"ma, se and tr need a model with one stack of Mixer, ResMLP, gMLP, ViT or DeiT blocks, and {model.name} "
-            f"has {len(stacks) or 'none'}. Leave them out of the attack."
-        )
-    inside = {module for block in stacks[0] for module in block.modules()}
-    linears = tuple(module for module in model.modules() if isinstance(module, nn.Linear) and module not in inside)
-    return Blocks(str(family_of(stacks[0][0])), tuple(stacks[0]), linears)
+    """The blocks that the user named, or else those of the last known family in the model. There may be none."""
+    modules = _named(model) if model.blocks else [module for module in model.modules() if _family_of(module)]
+    family = (modules and _family_of(modules[-1])) or "other"
+    return Blocks(model, family, tuple(one for one in modules if model.blocks or _family_of(one) == family))
+
+
+def _named(model: Model) -> list[nn.Module]:
+    """Modules whose names match the patterns. A list of modules stands for its members."""
+    named, chosen = dict(model.module.named_modules()), set[nn.Module]()
+    for pattern in model.blocks:
+        level = [name for name in named if name and name.count(".") == pattern.count(".")]
+        if not (matches := [named[name] for name in level if fnmatchcase(name, pattern)]):
+            raise unknown(f"block of {model.name}", pattern, filter(None, named))
+        lists = (nn.ModuleList,) if pattern.endswith(".*") else (nn.ModuleList, nn.Sequential)
+        chosen.update(block for one in matches for block in (one.children() if isinstance(one, lists) else [one]))
+    return [module for module in named.values() if module in chosen and next(module.parameters(), None) is not None]
+
+
+def _family_of(module: nn.Module) -> str | None:
+    names = (f"{kind.__module__}.{kind.__name__}" for kind in type(module).__mro__)
+    return next((_FAMILY_OF_CLASS[name] for name in names if name in _FAMILY_OF_CLASS), None)
+
+
+def _weighted_children(block: nn.Module) -> list[tuple[str, nn.Module]]:
+    return [(name, child) for name, child in block.named_children() if next(child.parameters(), None) is not None]

@@ -3,9 +3,10 @@
 import argparse
 import re
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PosixPath
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -15,13 +16,17 @@ from epsball.messages import EpsballError, first_line, require, some_of
 State = dict[str, Tensor]
 
 _CONTAINERS = ("state_dict", "model_state_dict", "model", "net", "weights")
+# Training scripts store their options and their best accuracy beside the weights.
+_NUMBER = np.float64(0).__reduce__()[0]
+_HARMLESS: list[Any] = [argparse.Namespace, PosixPath, np.dtype, _NUMBER, (_NUMBER, "numpy.core.multiarray.scalar")]
+_HARMLESS += [type(np.dtype(kind)) for kind in ("float32", "float64", "int32", "int64")]
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
 
 
 def read_weights(path: Path) -> State:
     require(path.is_file(), f"There is no weights file at {path}.")
     try:
-        with torch.serialization.safe_globals([argparse.Namespace]):  # training scripts often store their options
+        with torch.serialization.safe_globals(_HARMLESS):
             saved: Any = (
                 load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
             )

@@ -1,8 +1,11 @@
 """The unmodified model, whose fp32 answer is every verdict."""
 
 import math
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
+from functools import cached_property
 from itertools import chain
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +13,21 @@ from torch.func import functional_call
 
 from epsball.messages import EpsballError, first_line, require, warn
 from epsball.models import kernels
-from epsball.models.model import Model
+from epsball.models.model import Ensemble, Model
 from epsball.models.routes import Routes
-from epsball.models.runtime import Device, evaluating, pick_device
+from epsball.models.runtime import (
+    Device,
+    evaluating,
+    halved,
+    is_out_of_memory,
+    pick_device,
+    seed_models,
+    unless_out_of_memory,
+)
 from epsball.models.trace import Trace, Unsquash
-from epsball.rows import chunks
+from epsball.shards import digest
+
+T = TypeVar("T")
 
 VOTES = 25
 """Passes per verdict for a model whose output is random."""
@@ -48,11 +61,17 @@ class Classifier:
         self.examples = self.place(example[:2])
         self.example = self.examples[:1]
         self.probabilities = False
+        parts = model.network.members if isinstance(model.network, Ensemble) else ()
+        self.members = tuple(Classifier(part, example, device, batch_size) for part in parts)
+        """Those of an ensemble, each with its own handling of probabilities and randomness."""
+        counts = [member.classes for member in self.members]
+        require(len(set(counts)) < 2, f"An ensemble needs models with the same classes, not {counts}.")
 
         trace, random_state = Trace(), torch.get_rng_state()
         try:
             scores = self._scores(self.example, trace)
         except (RuntimeError, AssertionError, IndexError, ValueError) as error:
+            require(not is_out_of_memory(error), f"Not even one image fits in memory with {model.name}.")
             raise EpsballError(
                 f"{model.name} cannot classify images of shape {tuple(example.shape[1:])}: {first_line(error)} "
                 "If it needs another size, give --size."
@@ -62,6 +81,7 @@ class Classifier:
             f"{model.name} returns NaN for clean images. Check its weights, or in training, lower --learning-rate.",
         )
         self.folds, self.head = trace.folds(), trace.head
+        self.activations, self.attentions = trace.activations, trace.attentions
         self.classes = max(2, scores.shape[1])
         fitting = _VALUES_PER_PASS.get(self.device.type, 2**24) / max(trace.widest, self.example.numel())
         self.batch_size = batch_size or min(max(2 ** int(math.log2(fitting)), 4), 512)
@@ -79,6 +99,31 @@ class Classifier:
         placed = images.to(self.device).to(self.dtype).contiguous()
         return placed / 255 if images.dtype == torch.uint8 else placed
 
+    def in_batches(self, count: int, work: Callable[[slice], T]) -> list[T]:
+        """`work` for each batch of `count` rows. When memory runs out, the batch size is halved for good."""
+        results, start = [], 0
+        while start < count:
+            rows = slice(start, min(start + self.batch_size, count))
+            with unless_out_of_memory():
+                results.append(work(rows))
+                start = rows.stop
+            if start < rows.stop:
+                self.batch_size = halved(rows.stop - rows.start, self.model.name)
+        return results
+
+    @cached_property
+    def signature(self) -> str:
+        """A hash of the weights, of the operations in a pass, and of an answer. It sees changes to a model's code."""
+        probe, trace = (
+            torch.arange(self.example.numel()).mul(0.618).frac().view_as(self.example).to(self.example),
+            Trace(),
+        )
+        with torch.no_grad(), torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            seed_models(0, self.device)
+            logits = self.logits(probe, trace)
+        answer = [f"{value:.3g}" for value in logits[0].topk(2).values.tolist()]
+        return digest(self.model.fingerprint(), trace.operations, answer, self.random)
+
     def logits(self, images: Tensor, *modes: AbstractContextManager[object]) -> Tensor:
         """One pass under the given modes. Probabilities become logits, and a single logit becomes two."""
         if not self.probabilities:
@@ -95,10 +140,13 @@ class Classifier:
         """One full-precision pass, differentiable if gradients are on."""
         return self.logits(images, *self._routes)
 
+    def logits_in_batches(self, images: Tensor) -> Tensor:
+        return torch.cat(self.in_batches(len(images), lambda rows: self.exact_logits(images[rows])))
+
     def verdict(self, images: Tensor) -> Tensor:
         """Scores whose argmax is the model's answer: logits, or for a random model each class's share of the votes."""
         with torch.no_grad():
-            parts = [self._vote(images[rows]) for rows in chunks(len(images), self.batch_size)]
+            parts = self.in_batches(len(images), lambda rows: self._vote(images[rows]))
         return torch.cat(parts) if parts else images.new_zeros(0, self.classes)
 
     def predict(self, images: Tensor) -> Tensor:
@@ -111,6 +159,9 @@ class Classifier:
         return nn.functional.one_hot(answers, self.classes).to(self.dtype).mean(0)
 
     def _scores(self, images: Tensor, *modes: AbstractContextManager[object]) -> Tensor:
+        if self.members:
+            images = self.model.defended(images)
+            return torch.stack([member.logits(images, *modes) for member in self.members]).mean(0)
         inputs = images.clone()  # some models normalise in place
         with evaluating(self.model), ExitStack() as stack:
             for mode in modes:

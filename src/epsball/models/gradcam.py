@@ -1,7 +1,7 @@
 """Grad-CAM (Selvaraju et al., 2017): where in the image a model finds its evidence for a class."""
 
 import math
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from epsball.losses import pick
 from epsball.messages import EpsballError, unknown
 from epsball.models.blocks import find_blocks
 from epsball.models.classifier import Classifier
-from epsball.rows import chunks
+from epsball.rows import select
 
 
 class GradCam:
@@ -30,10 +30,7 @@ class GradCam:
 
     def __call__(self, images: Tensor, classes: Tensor | None = None) -> Tensor:
         """[N, H, W] maps in [0, 1], for the given classes or the predicted ones."""
-        parts = [
-            self._maps(images[rows], None if classes is None else classes[rows])
-            for rows in chunks(len(images), self._classifier.batch_size)
-        ]
+        parts = self._classifier.in_batches(len(images), lambda rows: self._maps(*select((images, classes), rows)))
         return torch.cat(parts) if parts else images.new_zeros(0, *images.shape[-2:])
 
     def _maps(self, images: Tensor, classes: Tensor | None) -> Tensor:
@@ -62,9 +59,9 @@ class GradCam:
 
     def _default_layer(self) -> nn.Module:
         model = self._classifier.model
-        with suppress(EpsballError):
-            # After the last block's mixing, the patches have no effect on a class token.
-            return find_blocks(model).norms(-1)[0]
+        blocks = find_blocks(model)
+        if blocks.family in ("mixer", "vit"):
+            return blocks.norms(-1)[0]  # after the last block's mixing, the patches have no effect on a class token
         gridded: list[nn.Module] = []
 
         def record(module: nn.Module, inputs: Any, output: Any) -> None:

@@ -150,9 +150,18 @@ def _channels_last(images: Tensor) -> Tensor:
     return images.to(memory_format=torch.channels_last).contiguous(memory_format=torch.channels_last)
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float | None) -> Tensor:
+def is_plain_attention(query: Tensor, key: Tensor, value: Tensor, *more: Any, **options: Any) -> bool:
+    """Whether `attention` can stand in for this call of `scaled_dot_product_attention`."""
+    bias = options.get("attn_mask")
+    special = more or any(options.get(name) for name in ("dropout_p", "is_causal", "enable_gqa"))
+    return not special and (bias is None or bias.is_floating_point())
+
+
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, scale: float | None = None, **_: Any
+) -> Tensor:
     """Attention as two matrix products. On short sequences the fused CPU kernel's backward pass is far slower."""
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.transpose(-2, -1)
-    if bias is not None:
-        scores = scores + bias.to(scores.dtype)
+    if attn_mask is not None:
+        scores = scores + attn_mask.to(scores.dtype)
     return scores.softmax(-1) @ value

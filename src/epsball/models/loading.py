@@ -2,9 +2,10 @@
 
 import dataclasses
 import importlib.util
+import os
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,16 +14,18 @@ import torch
 from torch import Tensor, nn
 
 from epsball.framing import Framing, Size, parse_size
-from epsball.messages import EpsballError, first_line, note, require, unknown, warn
+from epsball.messages import EpsballError, Unavailable, first_line, note, require, unknown, warn
 from epsball.models import architectures, trained, zoos
+from epsball.models.blocks import find_blocks
 from epsball.models.checkpoints import State, load_weights, read_weights
-from epsball.models.model import Model, Statistic
+from epsball.models.model import Ensemble, Model, Statistic
+from epsball.models.names import python_file, split_name, split_weights
 
 ModelLike = str | PathLike[str] | Callable[[Tensor], Any]
 
 
 def load(
-    model: ModelLike,
+    model: ModelLike | Sequence[ModelLike],
     *,
     weights: str | PathLike[str] | None = None,
     pretrained: bool = True,
@@ -31,6 +34,7 @@ def load(
     size: Size | None = None,
     channels: int | None = None,
     class_names: Sequence[str] | None = None,
+    blocks: str | Sequence[str] = (),
     name: str | None = None,
 ) -> Model:
     """A differentiable module from images in [0, 1] to logits.
@@ -39,17 +43,21 @@ def load(
     module, or a function that returns scores. A module is shared, not copied. A named model brings its own size,
     normalisation and class names, which the options replace. `weights` is a checkpoint to load, also written as
     "NAME=FILE". With `pretrained=False`, a model from timm, torchvision or the Hub starts from random weights.
+
+    A list, or names joined by "+", make an ensemble, and "+jpeg", "+bits" or "+resize" put a defence in front.
+    `blocks` names the repeated blocks of a model of no known family, as in "layer*", for attacks that work on them.
     """
-    pair = re.fullmatch(r"(.+\.py:\w+|[^=]+)=([^:]+|.:.+)", model) if isinstance(model, str) else None
-    if pair and weights is None and not Path(pair[0]).expanduser().exists():
-        model, weights, name = pair[1], pair[2], name or f"{pair[1].rpartition(':')[2]}={pair[2]}"
-    path = None if weights is None else Path(weights).expanduser()
+    members, defences = split_name(model) if isinstance(model, str) else (_listed(model), [])
+    name = name or (model.strip() if isinstance(model, str) and defences else None)
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-        folder = Path(model).expanduser() if isinstance(model, str | PathLike) else None
-        if folder is not None and (folder / trained.CARD).is_file():
-            base = _from_training(folder, path or folder / trained.BEST)
+        if len(members) == 1:
+            base = _one(members[0], weights, pretrained, normalised=mean is not None)
         else:
-            base = _with_weights(model, path, pretrained, normalised=mean is not None)
+            require(
+                all(one is None for one in (weights, mean, std)),
+                "Load each member with its own weights, mean and std, as NAME=FILE.",
+            )
+            base = _ensemble([load(member, pretrained=pretrained) for member in members])
     resized = None if size is None else parse_size(size)
     loaded = Model(
         base.network,
@@ -65,7 +73,37 @@ def load(
     )
     loaded.new_heads, loaded.folder = base.new_heads, base.folder
     loaded.is_trained = base.is_trained or base.folder is not None
+    loaded.blocks = tuple(blocks.replace(",", " ").split() if isinstance(blocks, str) else blocks) or base.blocks
+    loaded.defences = (*defences, *base.defences)
+    if blocks:
+        find_blocks(loaded)  # a mistyped name fails here
     return loaded
+
+
+def _listed(model: Any) -> list[Any]:
+    members = list(model) if isinstance(model, list | tuple) else [model]
+    require(bool(members), "An ensemble needs at least one model.")
+    return members
+
+
+def _one(model: ModelLike, weights: str | PathLike[str] | None, pretrained: bool, normalised: bool) -> Model:
+    name = None
+    if isinstance(model, str) and weights is None:
+        model, weights = split_weights(model)
+        name = weights and f"{model.rpartition(':')[2]}={weights}"
+    path = None if weights is None else Path(weights).expanduser()
+    if isinstance(model, str | PathLike) and os.path.isfile(Path(model).expanduser() / trained.CARD):
+        folder = Path(model).expanduser()
+        loaded = _from_training(folder, path or folder / trained.BEST)
+    else:
+        loaded = _with_weights(model, path, pretrained, normalised)
+    loaded.name = name or loaded.name
+    return loaded
+
+
+def _ensemble(members: list[Model]) -> Model:
+    first = members[0]
+    return Model(Ensemble(members), "+".join(one.name for one in members), first.framing, class_names=first.class_names)
 
 
 def _with_weights(model: ModelLike, path: Path | None, pretrained: bool, normalised: bool) -> Model:
@@ -93,23 +131,48 @@ def _from_training(folder: Path, weights: Path) -> Model:
         architecture is not None,
         f"{folder} was trained from a module in memory. Name its architecture as the model, and the folder as weights.",
     )
-    if architecture.rpartition(":")[0].endswith(".py"):
+    if python_file(architecture):
         note(f"Running {architecture} to build the model in {folder}.")
     return trained.restore(_by_name(architecture, state), folder, state)
 
 
-def as_model(model: ModelLike) -> Model:
+def as_model(model: ModelLike | Sequence[ModelLike]) -> Model:
     return model if isinstance(model, Model) else load(model)
 
 
-def _by_name(name: str, weights: State | None) -> Model:
-    file, _, function = name.rpartition(":")
-    if file.endswith(".py"):
-        return _from_file(Path(file).expanduser(), function)
+def is_from_a_library(name: str) -> bool:
+    """Whether the architecture can be built with no download, and without running a user's code."""
+    return re.fullmatch(r"(torchvision:)?[\w.-]+", name) is not None and not os.path.exists(name)
+
+
+def check_name(name: str, aliases: Iterable[str] = ()) -> None:
+    """Raises for a mistake that shows without loading anything. `aliases` are further names to suggest."""
+    name, weights = split_weights(name)
+    require(weights is None or os.path.exists(weights), f"There is no weights file at {weights}.")
+    if file := python_file(name):
+        require(os.path.isfile(Path(file).expanduser()), f"There is no Python file at {file}.")
+        return
     require(not name.endswith(".py"), f"Name the function that builds the model: {name}:FUNCTION.")
     require(
-        not Path(name).is_file(), f"{name} is a file. Name its architecture as the model, and give it as --weights."
+        not os.path.isfile(name), f"{name} is a file. Name its architecture as the model, and give it as --weights."
     )
+    if name.startswith("cifar-"):
+        architectures.check_name(name)
+    elif name.startswith("torchvision:"):
+        zoos.torchvision_weights(name.partition(":")[2])
+    elif os.path.isdir(name):
+        known = any(Path(name, file).is_file() for file in (trained.CARD, "config.json"))
+        require(known or zoos.is_timm_name(name), f"{name} is no folder from train, and no copy of a Hub repository.")
+    elif not name.startswith(("hf-hub:", "local-dir:")) and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+        require("/" not in name, f"There is no model at {name}.")
+        zoos.check_timm_name(name, aliases)
+
+
+def _by_name(name: str, weights: State | None) -> Model:
+    check_name(name)
+    function = name.rpartition(":")[2]
+    if file := python_file(name):
+        return _from_file(Path(file).expanduser(), function)
     try:
         if name.startswith("cifar-"):
             return architectures.by_name(name)
@@ -124,14 +187,14 @@ def _by_name(name: str, weights: State | None) -> Model:
     except EpsballError:
         raise
     except Exception as error:  # three libraries and their HTTP clients each raise their own types
-        raise EpsballError(
+        raise Unavailable(
             f"Could not load {name!r}: {first_line(error)}\nCheck the name and the network, or give --weights."
         ) from error
 
 
 def _from_file(path: Path, function: str) -> Model:
     spec = importlib.util.spec_from_file_location(f"epsball_user_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
+    if spec is None or spec.loader is None:
         raise EpsballError(f"There is no Python file at {path}.")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, folder := str(path.resolve().parent))  # so that it can import its neighbours

@@ -46,16 +46,18 @@ class Model(nn.Module):
         """The weights are known to come from a download or a file."""
         self.folder: Path | None = None
         """Where the weights were read from."""
+        self.blocks: tuple[str, ...] = ()
+        """Patterns for the names of its blocks, where their family is not known."""
+        self.defences: tuple[Callable[[Tensor], Tensor], ...] = ()
         self.class_names = None if class_names is None else tuple(class_names)
         device = next(self.parameters(), torch.empty(0)).device
         for key, value in (("mean", mean), ("std", std)):
-            tensor = None if value is None else torch.as_tensor(value, device=device).float().reshape(-1, 1, 1)
-            self.register_buffer(key, tensor, persistent=False)
-        require(self.std is None or bool((self.std > 0).all()), f"std must be positive, not {std}.")
-        require(
-            all(value is None or float(value.max()) < 2 for value in (self.mean, self.std)),
-            "mean and std apply to images in [0, 1]. Divide yours by 255.",
-        )
+            place = value.device if isinstance(value, Tensor) else "cpu"
+            tensor = None if value is None else torch.as_tensor(value, device=place).float().reshape(-1, 1, 1)
+            if tensor is not None and not tensor.is_meta:
+                require(key == "mean" or bool((tensor > 0).all()), f"std must be positive, not {std}.")
+                require(float(tensor.max()) < 2, "mean and std apply to images in [0, 1]. Divide yours by 255.")
+            self.register_buffer(key, None if tensor is None else tensor.to(device), persistent=False)
         self.training = getattr(network, "training", False)
 
     @property
@@ -64,8 +66,13 @@ class Model(nn.Module):
             raise EpsballError(f"{self.name} is a function, and only a module has weights to load or train.")
         return self.network
 
+    def defended(self, images: Tensor) -> Tensor:
+        for defence in self.defences:
+            images = defence(images)
+        return images
+
     def forward(self, images: Tensor) -> Tensor:
-        size = self.size
+        images, size = self.defended(images), self.size
         if size is not None and images.shape[-2:] != size:
             shrinks = size[0] < images.shape[-2] or size[1] < images.shape[-1]
             images = F.interpolate(images, size, mode="bilinear", antialias=shrinks)
@@ -77,7 +84,20 @@ class Model(nn.Module):
 
     def fingerprint(self) -> str:
         """A hash of the weights and the preprocessing."""
-        return hash_weights(self, repr(self.size))
+        nested = [part for one in self.modules() if isinstance(one, Model) for part in (*one.defences, *one.blocks)]
+        return hash_weights(self, repr(self.size) + "".join(map(repr, nested)))
+
+
+class Ensemble(nn.Module):
+    """Averages the logits of several models."""
+
+    def __init__(self, members: Sequence[Model]) -> None:
+        super().__init__()
+        self.members = tuple(members)
+        self.registered = nn.ModuleList(members)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return torch.stack([member(images) for member in self.members]).mean(0)
 
 
 def hash_weights(module: nn.Module, settings: str = "") -> str:

@@ -37,6 +37,7 @@ class Routes(TorchFunctionMode):
             F.linear: self._linear,
             F.conv2d: self._conv2d,
             F.batch_norm: self._batch_norm,
+            F.multi_head_attention_forward: self._multi_head_attention,
             **_ANY_WEIGHTS,
         }
 
@@ -82,6 +83,17 @@ class Routes(TorchFunctionMode):
         layer = self._layers[key][0]
         return layer(input) if input.ndim == 4 else layer(input[None])[0]
 
+    def _multi_head_attention(self, *args: Any, **options: Any) -> Any:
+        """Plain self-attention, spelt out, because no mode sees the calls inside torch's own function."""
+        tokens, key, value, _, heads, weight, bias, key_bias, _, zero_attention, _, out_weight, out_bias = args
+        special = ("training", "need_weights", "is_causal", "use_separate_proj_weight")
+        unmasked = all(options.get(name) is None for name in ("key_padding_mask", "attn_mask", "static_k"))
+        plain = tokens is key is value and tokens.ndim == 3 and key_bias is None and not zero_attention
+        if not plain or not unmasked or any(options.get(name) for name in special):
+            return F.multi_head_attention_forward(*args, **options)
+        parts = self._linear(tokens.transpose(0, 1), weight, bias).unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+        return self._linear(_attention(*parts).transpose(1, 2).flatten(2), out_weight, out_bias).transpose(0, 1), None
+
     def _dtype_for(self, weight: Tensor) -> torch.dtype:
         return torch.float32 if id(weight) == self._head else self._dtype
 
@@ -99,11 +111,9 @@ class Learning(TorchFunctionMode):
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Tensor:
-    bias = options.get("attn_mask")
-    plain = not args and not any(options.get(name) for name in ("dropout_p", "is_causal", "enable_gqa"))
     short = query.device.type == "cpu" and key.shape[-2] <= _LONGEST_UNFUSED_ATTENTION
-    if plain and short and query.requires_grad and (bias is None or bias.is_floating_point()):
-        return kernels.attention(query, key, value, bias, options.get("scale"))
+    if short and query.requires_grad and kernels.is_plain_attention(query, key, value, *args, **options):
+        return kernels.attention(query, key, value, **options)
     return F.scaled_dot_product_attention(query, key, value, *args, **options)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from epsball.messages import EpsballError, require, unknown
+from epsball.messages import EpsballError, note, require, unknown
 
 Device = str | torch.device | None
 
@@ -42,6 +42,28 @@ def _has_native_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a CPU or Apple's GPU, torch raises a plain RuntimeError."""
+    said = any(text in str(error) for text in ("can't allocate memory", "out of memory"))
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (isinstance(error, RuntimeError) and said)
+
+
+@contextmanager
+def unless_out_of_memory() -> Iterator[None]:
+    """Abandons the block if memory runs out. What it held is free again afterwards."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+
+
+def halved(batch_size: int, name: str) -> int:
+    require(batch_size > 1, f"Not even one image fits in memory with {name}. Free the device, or use another.")
+    note(f"Memory ran out, so {name} now takes {batch_size // 2} images at a time.")
+    return batch_size // 2
 
 
 @contextmanager
@@ -105,6 +127,7 @@ def isolated(seed: int, device: torch.device) -> Iterator[None]:
 
 def seed_models(seed: int, device: torch.device) -> None:
     """Only models draw from the global generators: for noise, dropout or fresh weights."""
+    seed %= 2**63
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)

@@ -14,7 +14,7 @@ from epsball.messages import note, warn
 from epsball.models.blocks import Blocks, find_blocks
 from epsball.models.classifier import Classifier, agree
 from epsball.models.routes import Routes
-from epsball.models.runtime import pick_dtype
+from epsball.models.runtime import is_out_of_memory, pick_dtype
 
 _PASSES_PER_RANDOM_GRADIENT = 20
 _LOW_PRECISION_TOLERANCE = 0.25
@@ -26,15 +26,23 @@ class Surrogate:
     It caches weights, so `refresh` it after the model changes.
     """
 
-    def __init__(self, classifier: Classifier, precision: str = "auto") -> None:
-        self.classifier = classifier
+    def __init__(self, classifier: Classifier, precision: str = "auto", place: int = 0) -> None:
+        self.classifier, self.place = classifier, place
+        """`place` is its index among the members of an ensemble."""
         self.samples = _PASSES_PER_RANDOM_GRADIENT if classifier.random else 1
         self._bridged = False
-        wanted = pick_dtype(precision, classifier.device)
+        self._members = tuple(Surrogate(one, precision, index) for index, one in enumerate(classifier.members))
+        self._routes: tuple[Routes, ...] = ()
+        self.dtype: torch.dtype = self._members[0].dtype if self._members else classifier.dtype
+        if not self._members:
+            self._tune(pick_dtype(precision, classifier.device))
+
+    def _tune(self, wanted: torch.dtype) -> None:
+        classifier = self.classifier
         tunable = classifier.dtype == torch.float32 and isinstance(classifier.model.network, nn.Module)
         for dtype in dict.fromkeys([wanted, torch.float32] if tunable else []):
             self.dtype = dtype
-            self._routes: tuple[Routes, ...] = (Routes(dtype, classifier.folds, classifier.head),)
+            self._routes = (Routes(dtype, classifier.folds, classifier.head),)
             if self._is_faithful():
                 return
             note(f"{classifier.model.name} gives other answers on the tuned {dtype} path, so that is not used.")
@@ -42,6 +50,9 @@ class Surrogate:
 
     def __call__(self, images: Tensor) -> Tensor:
         """Full-precision logits from one pass."""
+        if self._members:
+            images = self.classifier.model.defended(images)
+            return torch.stack([member(images) for member in self._members]).mean(0)
         modes: list[AbstractContextManager[object]] = [*self._routes]
         if self.dtype != self.classifier.dtype:
             modes.append(torch.autocast(images.device.type, self.dtype))
@@ -49,10 +60,15 @@ class Surrogate:
             return self.classifier.logits(images.detach(), *modes, _Bridge(images))
         return self.classifier.logits(images, *modes)
 
+    @property
+    def members(self) -> tuple["Surrogate", ...]:
+        return self._members or (self,)
+
     def refresh(self) -> None:
         """Takes up the model's current weights."""
-        for routes in self._routes:
-            routes.forget()
+        for member in self.members:
+            for routes in member._routes:
+                routes.forget()
 
     @cached_property
     def blocks(self) -> Blocks:
@@ -61,6 +77,8 @@ class Surrogate:
     @cached_property
     def differentiable(self) -> bool:
         """Whether gradients reach the image. Asking also repairs a break in the model's preprocessing."""
+        if self._members:
+            return all(member.differentiable for member in self._members)
         gradient = None
         for example in self.classifier.examples.split(1):  # one image may have a zero gradient by chance
             gradient = self._gradient_at(example)
@@ -83,7 +101,7 @@ class Surrogate:
                 top = self(images).topk(2).values
                 return torch.autograd.grad((top[:, 0] - top[:, 1]).sum(), images)[0]
         except RuntimeError as error:
-            if isinstance(error, torch.OutOfMemoryError):
+            if is_out_of_memory(error):
                 raise
             return None
 

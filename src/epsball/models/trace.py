@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,20 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-SQUASHES = {F.softmax, torch.softmax, Tensor.softmax, F.sigmoid, torch.sigmoid, Tensor.sigmoid}
+_SOFTMAXES = {F.softmax, torch.softmax, Tensor.softmax}
+SQUASHES = {*_SOFTMAXES, F.sigmoid, torch.sigmoid, Tensor.sigmoid}
+_ACTIVATIONS = {F.relu, torch.relu, Tensor.relu, F.relu6, F.hardtanh, F.gelu}
+
+
+def activation_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[Tensor], Tensor] | None:
+    """If this is a call of ReLU, ReLU6 or GELU, that function, out of place."""
+    if func not in _ACTIVATIONS or len(args) != 1 or kwargs.get("min_val", 0) != 0:
+        return None
+    return partial(func, **{name: value for name, value in kwargs.items() if name != "inplace"})
+
+
+def is_attention_softmax(func: Any, result: Any) -> bool:
+    return func in _SOFTMAXES and result.ndim == 4 and result.shape[2] == result.shape[3] > 1
 
 
 @dataclass(frozen=True)
@@ -39,6 +53,9 @@ class Trace(TorchFunctionMode):
         """The number of values in the largest result of a convolution or linear layer."""
         self.head: int | None = None
         """The weight of the last linear layer."""
+        self.activations = self.attentions = 0
+        self.operations: list[tuple[object, ...]] = []
+        """Each call's name and plain arguments."""
         self._convolutions: dict[int, tuple[Tensor, int]] = {}  # holding each result keeps its id unique
         self._normalised: dict[int, BatchNorm] = {}
         self._uses: Counter[int] = Counter()
@@ -50,6 +67,11 @@ class Trace(TorchFunctionMode):
         result = func(*args, **kwargs)
         if next(_tensors(result), None) is not None:  # asking for a shape is no use of the values
             self._uses.update(id(tensor) for tensor in _tensors((args, tuple(kwargs.values()))))
+        plain = (value for value in (*args, *kwargs.values()) if isinstance(value, int | float | str))
+        self.operations.append((getattr(func, "__name__", ""), *plain))
+        self.activations += activation_of(func, args, kwargs) is not None
+        fused = func in (F.scaled_dot_product_attention, F.multi_head_attention_forward)
+        self.attentions += fused or is_attention_softmax(func, result)
         if func in (F.conv2d, F.linear) and len(args) > 1:
             self.widest = max(self.widest, result.numel())
             if func is F.linear:

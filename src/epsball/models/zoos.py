@@ -1,7 +1,7 @@
 """Models by name from timm, transformers and torchvision, each with the preprocessing that its weights expect."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +10,32 @@ from torch import nn
 
 from epsball.framing import Framing
 from epsball.messages import EpsballError, require, unknown
+from epsball.models import architectures
 from epsball.models.checkpoints import State, class_count
+from epsball.models.defences import DEFENCES
 from epsball.models.model import Model
 
 _IMAGENET_CLASSES = 1000
 
 
+def is_timm_name(name: str) -> bool:
+    import timm
+
+    return timm.is_model(name)
+
+
+def check_timm_name(name: str, aliases: Iterable[str]) -> None:
+    import timm
+
+    if not timm.is_model(name):
+        raise unknown("model", name, [*aliases, *timm.list_models(), *architectures.NAMES, *DEFENCES])
+    if "." in name and name not in (tags := timm.list_pretrained(f"{name.partition('.')[0]}.*")):
+        raise unknown("model", name, tags)
+
+
 def from_timm(name: str, weights: State | None) -> Model:
     import timm
 
-    source = name.partition(":")[0] in ("hf-hub", "local-dir")
-    if not source and not timm.is_model(name):
-        raise unknown("model", name, timm.list_models())
-    if not source and "." in name and name not in (tags := timm.list_pretrained(f"{name.partition('.')[0]}.*")):
-        raise unknown("model", name, tags)
     build = lambda **options: timm.create_model(name, pretrained=weights is None, **options)  # noqa: E731
     network = _sized_for(weights, build)
     config = timm.data.resolve_model_data_config(network)
@@ -37,7 +49,7 @@ def from_timm(name: str, weights: State | None) -> Model:
     return Model(network, name, framing, config["mean"], config["std"], names or _imagenet_names(classes))
 
 
-def from_torchvision(name: str, weights: State | None) -> Model:
+def torchvision_weights(name: str) -> Any:
     import torchvision
 
     architecture, _, tag = name.partition(".")
@@ -47,6 +59,13 @@ def from_torchvision(name: str, weights: State | None) -> Model:
     published = torchvision.models.get_model_weights(architecture).__members__
     if (chosen := published.get(tag.upper() or "DEFAULT")) is None:
         raise unknown(f"weights for {architecture}", tag, published)
+    return chosen
+
+
+def from_torchvision(name: str, weights: State | None) -> Model:
+    import torchvision
+
+    architecture, chosen = name.partition(".")[0], torchvision_weights(name)
     if weights is None:
         network = torchvision.models.get_model(architecture, weights=chosen)
     else:

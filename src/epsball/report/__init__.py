@@ -1,15 +1,20 @@
-"""report.html: one self-contained page, built from a result folder alone."""
+"""report.html, one self-contained page, and the exported tables. Both are built from a result folder alone."""
 
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from epsball.report import charts, figures, tables
+from epsball.files import write_atomically
+from epsball.messages import require
+from epsball.report import charts, exports, figures, sheets, tables
 from epsball.store import read_summary
 
 
 def write_report(folder: Path) -> Path:
     summary = read_summary(folder)
+    require(summary["kind"] != "generate", f"{folder} holds generated images, which have no report. See samples.png.")
     pages = Environment(
         loader=PackageLoader("epsball.report"),
         autoescape=True,
@@ -18,12 +23,18 @@ def write_report(folder: Path) -> Path:
         lstrip_blocks=True,
     )
     pages.filters.update(percent=tables.percent, span=tables.span, points=tables.points, heat=figures.heat)
-    pages.globals.update(grid=tables.grid, training_rows=tables.training_rows)
-    pages.globals.update(accuracy_curve=charts.accuracy_curve, learning_curves=charts.learning_curves)
-    gallery = [
-        {**captions, "pictures": figures.example_pictures(folder / "gallery", index)}
-        for index, captions in enumerate(summary["examples"])
-    ]
-    path = folder / "report.html"
-    path.write_text(pages.get_template(f"{summary['kind']}.html").render(run=summary, gallery=gallery), "utf-8")
+    pages.globals.update(grid=tables.grid, training_rows=tables.training_rows, step_sheet=sheets.step_sheet)
+    pages.globals.update(charts=charts, examples=partial(_examples, folder / "gallery"))
+    pages.globals.update(samples=lambda cell: figures.samples(folder / "gallery" / str(cell)))
+    page = pages.get_template(f"{summary['kind']}.html").render(run=summary)
+    write_atomically(path := folder / "report.html", page.encode(errors="replace"))
+    for sheet in sheets.sheets_of(summary):
+        exports.export(sheet, folder / "tables")
     return path
+
+
+def _examples(gallery: Path, summary: dict[str, Any], cell: int | str = "") -> list[dict[str, Any]]:
+    return [
+        {**captions, "pictures": figures.example_pictures(gallery / str(cell), index)}
+        for index, captions in enumerate(summary.get("examples", ()))
+    ]

@@ -2,8 +2,13 @@
 
 import base64
 import io
+import math
+from fractions import Fraction
 from itertools import pairwise
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
+
+from epsball.report.sheets import Figure, Sheet
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -37,13 +42,71 @@ def learning_curves(run: dict[str, Any]) -> str:
     return _data_url(axes)
 
 
-def _percent_axes(across: str) -> "Axes":
-    from matplotlib.figure import Figure  # slow to import, and most reports have no plot
+def rate_against_cost(rows: list[list[dict[str, Any]]]) -> str:
+    by_passes = _percent_axes("Passes per image", "Fooling rate (%)", panels=2)
+    by_time = by_passes.figure.axes[1]
+    by_time.set_xlabel("Seconds for all images")
+    several_sources = len({row[0]["source"] for row in rows}) > 1
+    for index, row in enumerate(rows):
+        cells = [cell for cell in row if not cell["white_box"]] or row
+        rate = 100 * fmean(cell["fooling_rate"] or 0 for cell in cells)
+        label = row[0]["attack"] + (f" from {row[0]['source']}" if several_sources else "")
+        style: dict[str, Any] = {"marker": "os^Dv"[index // 10 % 5], "color": f"C{index % 10}", "clip_on": False}
+        by_passes.plot(row[0]["passes"], rate, linestyle="", label=_plain(label), **style)
+        by_time.plot(row[0]["seconds"], rate, linestyle="", **style)
+    for axes in (by_passes, by_time):
+        axes.set_xlim(0, 1.1 * axes.get_xlim()[1])
+    _legend_below(by_passes, len(rows))
+    return _data_url(by_passes)
 
-    axes = Figure((6.4, 3.2), layout="constrained").add_subplot(xlabel=across, ylabel="Accuracy (%)", ylim=(0, 100))
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(axis="y", color="#e3e3e3")
-    return axes
+
+def sweep(sheet: Sheet, swept: list[str]) -> str | None:
+    """A line for each column, and for each row that differs in more than the first swept value, if that is a number."""
+    at, lines = sheet.headers.index(swept[0]), dict[tuple[str, ...], list[tuple[float, Figure]]]()
+    for labels, row in sheet.rows.items():
+        try:
+            across = float(Fraction(labels[at]))
+        except (ValueError, ZeroDivisionError):
+            return None
+        others = [label.replace(f"={labels[at]}", "") for index, label in enumerate(labels) if index != at]
+        for column, figure in row.items():
+            if figure.values and not figure.signed:
+                lines.setdefault((*others, column), []).append((across, figure))
+    axes = _percent_axes(_plain(swept[0]), "%")
+    for key, points in lines.items():
+        label = ", ".join(part for index, part in enumerate(key) if len({other[index] for other in lines}) > 1)
+        places, figures = zip(*sorted(points, key=lambda point: point[0]), strict=True)
+        (line,) = axes.plot(places, [100 * one.value for one in figures], ".-", label=_plain(label or key[-1]))
+        lows, highs = ([100 * one.interval[end] for one in figures] for end in (0, 1))
+        axes.fill_between(places, lows, highs, color=line.get_color(), alpha=0.12, linewidth=0)
+    _legend_below(axes, len(lines))
+    return _data_url(axes) if lines else None
+
+
+def _plain(text: str) -> str:
+    """matplotlib takes dollars for mathematics, and hides a label that starts with an underscore."""
+    return " " + (text if len(text) <= 60 else f"{text[:57]}...").replace("$", r"\$")
+
+
+def _legend_below(axes: "Axes", entries: int) -> None:
+    if entries:
+        figure = axes.get_figure(root=True)
+        assert figure is not None
+        figure.set_figheight(figure.get_figheight() + 0.2 * math.ceil(entries / 2))
+        figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=8)
+
+
+def _percent_axes(across: str, up: str = "Accuracy (%)", panels: int = 1) -> "Axes":
+    """The first of the panels."""
+    from matplotlib.figure import Figure  # slow to import, and many reports have no plot
+
+    every = Figure((4.4 + 2 * panels, 3.2), layout="constrained").subplots(1, panels, sharey=True, squeeze=False)[0]
+    for axes in every:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(axis="y", color="#e3e3e3")
+    first: Axes = every[0]
+    first.set(xlabel=across, ylabel=up, ylim=(0, 100))
+    return first
 
 
 def _data_url(axes: "Axes") -> str:

@@ -29,6 +29,11 @@ def example_pictures(gallery: Path, index: int) -> dict[str, str]:
     return {name: _data_url(picture, lossless=not name.endswith("_cam")) for name, picture in pictures.items()}
 
 
+def samples(gallery: Path) -> str:
+    with Image.open(gallery / "samples.png") as picture:
+        return _data_url(picture, lossless=True)
+
+
 def _data_url(picture: Image.Image, lossless: bool) -> str:
     kind, buffer = "png" if lossless else "jpeg", io.BytesIO()
     picture.save(buffer, kind, quality=90)

@@ -8,6 +8,7 @@ import torch
 from epsball.files import write_atomically
 from epsball.messages import note, require
 from epsball.models import trained
+from epsball.team import team
 from epsball.training.loop import Trainer
 
 FORMAT_VERSION = 1
@@ -17,6 +18,8 @@ FILES = (RESUME, trained.CARD, trained.BEST, trained.LAST)
 
 def save(trainer: Trainer, folder: Path) -> None:
     """The one file that resuming reads is replaced in one step, so a kill cannot mix two epochs."""
+    if not team().leads:
+        return
     buffer = io.BytesIO()
     torch.save({"format_version": FORMAT_VERSION, **trainer.state_dict()}, buffer)
     write_atomically(folder / RESUME, buffer.getbuffer())
@@ -29,7 +32,7 @@ def resume(trainer: Trainer, folder: Path) -> None:
     state = torch.load(folder / RESUME, "cpu", weights_only=True)
     require(state["format_version"] <= FORMAT_VERSION, f"{folder} was written by a newer epsball. Upgrade it.")
     trainer.load_state_dict(state)
-    _save_weights(trainer, folder)
+    team().lead(lambda: _save_weights(trainer, folder))
     note(f"Carrying on after epoch {len(trainer.history)}.")
 
 

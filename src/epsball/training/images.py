@@ -47,7 +47,7 @@ def gathered(title: str, like: Tensor, count: int, read: Callable[[slice], Tenso
             pixels = torch.from_numpy(np.memmap(file, np.uint8, "w+", shape=size)).view(like.dtype).view(shape)
     else:
         pixels = torch.empty(shape, dtype=like.dtype)
-    with bar(title, count) as advance:
+    with bar(title, count, shared=False) as advance:
         for rows in chunks(count, max(_VALUES_AT_ONCE // like[0].numel(), 1)):
             pixels[rows] = read(rows)
             advance(rows.stop - rows.start)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from epsball.attacks.attacker import precision_for
 from epsball.messages import EpsballError, logger, require, silenced
 from epsball.models.checkpoints import State
 from epsball.models.classifier import Classifier
@@ -17,6 +18,7 @@ from epsball.models.surrogate import Surrogate
 from epsball.progress import bar
 from epsball.rng import Rng
 from epsball.rows import chunks
+from epsball.team import team
 from epsball.training import watch
 from epsball.training.adapting import Adapted, private_copy
 from epsball.training.images import ImageSet, augmented, gathered
@@ -24,7 +26,7 @@ from epsball.training.losses import Batch
 from epsball.training.optimisers import Optimiser, average_into
 from epsball.training.plan import Plan, epochs_of
 from epsball.training.recipes import Phase
-from epsball.training.step import learn, perturbed, scaled
+from epsball.training.step import Learner, perturbed, scaled
 
 _EPS_RAMP = 0.15
 """The share of the first phase over which eps grows from zero. A full budget at once can stall a fresh network."""
@@ -50,6 +52,7 @@ class Trainer:
         for module in self._model.modules():
             if isinstance(module, nn.Conv2d):
                 module.to(memory_format=torch.channels_last)
+        self._learn = Learner(self._model)  # which gives every process the leader's weights
         self._averaged = private_copy(self._model) if plan.averaging else self._model
         self._surrogate = self.surrogate_of(self._model)
         self._optimiser: Optimiser | None = None
@@ -61,7 +64,8 @@ class Trainer:
     def surrogate_of(self, model: Model) -> Surrogate:
         example = self._material.real.take(slice(2))[0]
         with silenced():  # the final evaluation reports these findings once
-            surrogate = Surrogate(Classifier(model, example, next(self._model.parameters()).device), self._precision)
+            precision = precision_for(self._precision, self.plan.threat(self.plan.judged_phase), example)
+            surrogate = Surrogate(Classifier(model, example, next(self._model.parameters()).device), precision)
             require(surrogate.differentiable, f"{model.name} gives no gradients, so it cannot be trained or attacked.")
         return surrogate
 
@@ -146,9 +150,10 @@ class Trainer:
         plan, phase, classifier = self.plan, self.plan.phases[index], self._surrogate.classifier
         assert self._optimiser is not None
         dice = Rng.seeded(plan.seed, torch.arange(1)).at(index, epoch)
-        seed_models(int(dice.at("dropout").integers(2**31)), classifier.device)
+        seed_models(int(dice.at("dropout").integers(2**31)) + team().rank, classifier.device)
         generated = self._material.generated if phase.examples == "fresh" else None
         size = min(plan.batch_size, len(images))
+        require(size >= 2 * team().size, f"A batch of {size} images is too small for {team().size} processes.")
         mixed = min(round(size * plan.generated_share), size - 1) if generated else 0
         count = len(images) // size
         parts = [(images, _order(images, count, size - mixed, plan.seed, index, epoch), 0)]
@@ -156,7 +161,7 @@ class Trainer:
             parts.append((generated, _order(generated, count, mixed, plan.seed + 1, index, epoch), _GENERATED_IDS))
         left_clean = (dice.at("clean").uniform(1 if phase.per_epoch else count)[0] < phase.clean).expand(count).tolist()
         steps, total, started = count * epochs_of(phase), torch.zeros((), device=classifier.device), time.perf_counter()
-        with bar(f"Epoch {len(self.history) + 1}, {phase.name}", count) as advance:
+        with bar(f"Epoch {len(self.history) + 1}, {phase.name}", count, shared=False) as advance:
             for number in range(count):
                 step = epoch * count + number
                 if number == 0 or step == 1:  # a new head is zero, and hides any break in the gradients until it moves
@@ -169,7 +174,7 @@ class Trainer:
                     self._surrogate.refresh()
                     threat, loss = scaled(plan.threat(phase), ramp), phase.loss.attack_loss()
                     adversarial = perturbed(self._surrogate, phase.search, threat, clean, labels, rng, loss)
-                total += learn(
+                total += self._learn(
                     self._surrogate, phase, Batch(clean, adversarial, labels, plan.label_smoothing, step / steps)
                 )
                 self._optimiser.step(step, steps)
@@ -179,13 +184,15 @@ class Trainer:
                 if (number % 50 == 0 or number == count - 1) and not total.isfinite():
                     raise EpsballError(f"The loss became {float(total)} in epoch {epoch + 1}. Lower --learning-rate.")
                 advance(1)
+        for model in {id(one): one for one in (self._model, self._averaged)}.values():
+            self._learn.agree_on_statistics(model)
         return float(total) / count, time.perf_counter() - started
 
     def _check(self, phase: Phase, first: int, loss: float, seconds: float) -> None:
         surrogate, images = self.surrogate_of(self._averaged), self._material.validation
         threat, seed = self.plan.threat(phase), self.plan.seed
-        clean, fgsm = (watch.accuracy(surrogate, images, search, threat, seed) for search in (None, watch.FGSM))
-        multi_step = watch.multi_step_accuracy(surrogate, images, threat, seed)
+        fgsm = watch.accuracy(surrogate, images, watch.FGSM, threat, seed)
+        clean, multi_step = watch.clean_and_multi_step_accuracy(surrogate, images, threat, seed)
         self.history.append(watch.Epoch(len(self.history) + 1, phase.name, loss, clean, fgsm, multi_step, seconds))
         logger.info(
             f"Epoch {len(self.history)}, {phase.name}: loss {loss:.3f}; held out: clean {clean:.1%}, FGSM {fgsm:.1%}, "
@@ -217,9 +224,11 @@ def _order(images: ImageSet, batches: int, size: int, seed: int, *site: int) -> 
 
 
 def _batch(parts: list[tuple[ImageSet, Tensor, int]], number: int, classifier: Classifier) -> tuple[Tensor, ...]:
-    """Pixels, labels and ids on the device."""
-    columns = []
+    """This process's pixels, labels and ids, on the device."""
+    columns, before, everyone = [], 0, team()
     for images, order, first_id in parts:
-        pixels, labels = images.take(order[number])
-        columns.append((classifier.place(pixels), labels, images.rows[order[number]] + first_id))
+        mine = order[number][(everyone.rank - before) % everyone.size :: everyone.size]
+        pixels, labels = images.take(mine)
+        columns.append((classifier.place(pixels), labels, images.rows[mine] + first_id))
+        before += order.shape[1]
     return tuple(torch.cat(column).to(classifier.device, non_blocking=True) for column in zip(*columns, strict=True))

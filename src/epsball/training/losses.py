@@ -44,7 +44,8 @@ class TrainingLoss(ABC):
         return CrossEntropy()
 
     @abstractmethod
-    def __call__(self, forward: Forward, batch: Batch) -> Tensor: ...
+    def __call__(self, forward: Forward, batch: Batch) -> Tensor | tuple[Tensor, Tensor]:
+        """Each image's loss, and if they differ, its weight in the batch's mean."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,9 @@ class Standard(TrainingLoss):
     """Cross-entropy on the adversarial images (Madry et al., 2018)."""
 
     def __call__(self, forward: Forward, batch: Batch) -> Tensor:
-        return F.cross_entropy(forward(batch.adversarial), batch.labels, label_smoothing=batch.smoothing)
+        return F.cross_entropy(
+            forward(batch.adversarial), batch.labels, reduction="none", label_smoothing=batch.smoothing
+        )
 
 
 @dataclass(frozen=True)
@@ -68,10 +71,10 @@ class Generalised(TrainingLoss):
     def __post_init__(self) -> None:
         require(0 <= self.q <= 1, f"gce's q lies in [0, 1], not {self.q}.")
 
-    def __call__(self, forward: Forward, batch: Batch) -> Tensor:
-        logits = forward(batch.adversarial)
-        weights = pick(logits.detach().log_softmax(1), batch.labels).mul(self.q * min(3 * batch.progress, 1)).softmax(0)
-        return F.cross_entropy(logits, batch.labels, reduction="none", label_smoothing=batch.smoothing) @ weights
+    def __call__(self, forward: Forward, batch: Batch) -> tuple[Tensor, Tensor]:
+        logits, power = forward(batch.adversarial), self.q * min(3 * batch.progress, 1)
+        weights = pick(logits.detach().log_softmax(1), batch.labels).mul(power).clamp_min(-30).exp()
+        return F.cross_entropy(logits, batch.labels, reduction="none", label_smoothing=batch.smoothing), weights
 
 
 @dataclass(frozen=True)
@@ -85,8 +88,8 @@ class Trades(TrainingLoss):
 
     def __call__(self, forward: Forward, batch: Batch) -> Tensor:
         clean, adversarial = forward(torch.cat([batch.clean, batch.adversarial])).chunk(2)
-        natural = F.cross_entropy(clean, batch.labels, label_smoothing=batch.smoothing)
-        return natural + self.beta * kl_divergence(clean, adversarial).mean()
+        natural = F.cross_entropy(clean, batch.labels, reduction="none", label_smoothing=batch.smoothing)
+        return natural + self.beta * kl_divergence(clean, adversarial)
 
 
 @dataclass(frozen=True)
@@ -100,5 +103,5 @@ class Mart(TrainingLoss):
         rival = without(adversarial, batch.labels).argmax(1)
         boost = adversarial.logsumexp(1) - without(adversarial, rival).logsumexp(1)  # -log(1 - p[rival])
         doubt = 1 - pick(clean.softmax(1), batch.labels)
-        standard = F.cross_entropy(adversarial, batch.labels, label_smoothing=batch.smoothing)
-        return standard + (boost + self.beta * doubt * kl_divergence(clean, adversarial)).mean()
+        standard = F.cross_entropy(adversarial, batch.labels, reduction="none", label_smoothing=batch.smoothing)
+        return standard + boost + self.beta * doubt * kl_divergence(clean, adversarial)

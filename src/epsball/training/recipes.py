@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from epsball.attacks.ascent import Ascent
-from epsball.attacks.grammar import configured, options_of, terms
+from epsball.grammar import configured, options_of, terms
 from epsball.messages import require, unknown
 from epsball.training.losses import Generalised, Mart, Standard, Trades, TrainingLoss
-from epsball.training.searches import KurakinBim, NoisyFgsm, Scaled
+from epsball.training.searches import KurakinBim, NoisyFgsm
 
 DEFAULT = "n-fgsm+gce"
 _PHASE_OPTIONS = ("epochs", "eps", "clean")
@@ -44,12 +44,12 @@ class Phase:
         require(0 <= self.clean <= 1, f"clean is a probability, not {self.clean}.")
 
 
-_FGSM, _BIM = Phase(search=Scaled(steps=1), paper_eps=0.1), Phase(search=Scaled(share=1 / 3), paper_eps=0.03)
+_FGSM, _BIM = Phase(search=Ascent(steps=1, share=1), paper_eps=0.1), Phase(search=Ascent(share=1 / 3), paper_eps=0.03)
 _PGD = Phase(search=Ascent(random_start=True))
 
 METHODS = {
     "n-fgsm": ("Strong noise and one step (de Jorge et al., 2022)", Phase(search=NoisyFgsm())),
-    "fast-fgsm": ("A random start and one step (Wong et al., 2020)", Phase(search=Scaled(1, None, True, share=1.25))),
+    "fast-fgsm": ("A random start and one step (Wong et al., 2020)", Phase(search=Ascent(1, None, True, share=1.25))),
     "pgd": ("Ten steps from a random start (Madry et al., 2018)", _PGD),
     "trades": ("Keeps the output steady under attack (Zhang et al., 2019)", replace(_PGD, loss=Trades())),
     "mart": ("Stresses the images that are wrong when clean (Wang et al., 2020)", replace(_PGD, loss=Mart())),

@@ -10,6 +10,7 @@ from epsball.evaluation.gallery import Example
 from epsball.evaluation.robustness import Robustness
 from epsball.evaluation.settings import Settings
 from epsball.messages import silenced
+from epsball.shards import Shards
 from epsball.stats import paired_interval, wilson
 from epsball.training import watch
 from epsball.training.images import ImageSet
@@ -19,7 +20,7 @@ _SHOWN_IMAGES = 2
 
 
 def before_and_after(
-    trainer: Trainer, test: ImageSet, settings: Settings, illustrated: bool
+    trainer: Trainer, test: ImageSet, settings: Settings, shards: Shards, illustrated: bool
 ) -> tuple[pd.DataFrame, dict[str, Any], list[Example]]:
     """Both models face the same images and attacks, so that the differences mean something."""
     phase = trainer.plan.judged_phase
@@ -31,7 +32,7 @@ def before_and_after(
         model = trainer.model_with(weights)
         model.name = f"{model.name} {when} training"
         with silenced(when == "before"):  # an untrained model is near chance, as it should be
-            work = Robustness(model, data, [threat], "fast", settings, illustrated)
+            work = Robustness(model, data, [threat], "fast", settings, shards, illustrated)
             tables[when], summaries[when] = work.run()
         attacked = watch.accuracy(trainer.surrogate_of(model), test, search, threat, settings.seed)
         summaries[when] |= {

@@ -30,16 +30,6 @@ class NoisyFgsm(Ascent):
 
 
 @dataclass(frozen=True)
-class Scaled(Ascent):
-    """Ascent whose step is a share of eps."""
-
-    share: float = 1.0
-
-    def stride(self, eps: float) -> float:
-        return self.step_size or self.share * eps
-
-
-@dataclass(frozen=True)
 class KurakinBim(Ascent):
     """Steps of one level, as many as min(eps + 4, 1.25 eps) with eps in levels (Kurakin et al., 2017)."""
 

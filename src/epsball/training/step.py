@@ -1,8 +1,11 @@
 """One training step: attack the batch, and learn from it."""
 
+import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,12 +13,16 @@ from torch import Tensor, nn
 from epsball.attacks.ascent import Ascent
 from epsball.attacks.driver import run
 from epsball.attacks.objective import Objective
-from epsball.attacks.problem import Problem, Tally
+from epsball.attacks.problem import Problem
 from epsball.losses import CrossEntropy, Goal, Loss
 from epsball.messages import require
+from epsball.models.model import Model
 from epsball.models.routes import Learning
+from epsball.models.runtime import halved, unless_out_of_memory
 from epsball.models.surrogate import Surrogate
 from epsball.rng import Rng
+from epsball.rows import chunks, select
+from epsball.team import team
 from epsball.threat import Threat
 from epsball.training.losses import Batch, Divergence
 from epsball.training.recipes import Phase
@@ -32,35 +39,83 @@ def perturbed(
 ) -> Tensor:
     """The engine's attack, in eval mode, run to its last step on every image."""
     goal = Goal(labels, clean_logits=surrogate(clean) if isinstance(loss, Divergence) else None)
-    problem = Problem(surrogate, Objective(loss or CrossEntropy()), threat, clean, goal, rng, Tally.empty(clean))
+    problem = Problem.fresh(surrogate, Objective(loss or CrossEntropy()), threat, clean, goal, rng)
     return run(search.suited_to(threat), problem).images
 
 
-def learn(surrogate: Surrogate, phase: Phase, batch: Batch) -> Tensor:
-    """Leaves the loss's gradient in the weights, and returns the loss."""
-    classifier = surrogate.classifier
-    modes: list[AbstractContextManager[object]] = [Learning()]
-    if surrogate.dtype == torch.bfloat16:  # fp16 would need loss scaling, so it is used for the attack only
-        modes.append(torch.autocast(classifier.device.type, surrogate.dtype, cache_enabled=False))
+class Learner:
+    """Takes the gradient of a batch's mean loss, over all processes, and in pieces if memory is short."""
 
-    def backward() -> Tensor:
-        classifier.model.zero_grad()
-        with torch.enable_grad():
-            loss = phase.loss(lambda images: classifier.logits(images, _training(classifier.model), *modes), batch)
-            require(loss.requires_grad, f"No gradient reaches the weights of {classifier.model.name}.")
-            loss.backward()
-        return loss.detach()
+    def __init__(self, model: Model) -> None:
+        self._piece = math.inf
+        self._pass: nn.Module = _Pass(model)
+        self._accelerator: Any = None
+        if team().size > 1:
+            from accelerate import Accelerator, DistributedDataParallelKwargs
 
-    with ExitStack() as restore:
-        if phase.awp is not None:
-            with _restoring(list(classifier.model.buffers())):
-                backward()
-            weights = [p for p in classifier.model.parameters() if p.ndim > 1 and p.grad is not None]
-            restore.enter_context(_restoring(weights))
-            for weight in weights:
-                assert weight.grad is not None
-                weight.add_(weight.grad * (weight.norm() / weight.grad.norm().clamp_min(1e-20)), alpha=phase.awp.gamma)
-        return backward()
+            options = DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
+            on_cpu = next(model.parameters()).device.type == "cpu"
+            self._accelerator = Accelerator(device_placement=False, cpu=on_cpu, kwargs_handlers=[options])
+            self._pass = self._accelerator.prepare_model(self._pass)
+
+    def __call__(self, surrogate: Surrogate, phase: Phase, batch: Batch) -> Tensor:
+        """Leaves the gradient in the weights, and returns the loss."""
+        model = surrogate.classifier.model
+        with ExitStack() as restore:
+            if phase.awp is not None:
+                with _restoring(list(model.buffers())):
+                    self._backward(surrogate, phase, batch)
+                weights = [p for p in model.parameters() if p.ndim > 1 and p.grad is not None]
+                restore.enter_context(_restoring(weights))
+                for weight in weights:
+                    assert weight.grad is not None
+                    scale = weight.norm() / weight.grad.norm().clamp_min(1e-20)
+                    weight.add_(weight.grad * scale, alpha=phase.awp.gamma)
+            return self._backward(surrogate, phase, batch)
+
+    def agree_on_statistics(self, model: Model) -> None:
+        """Each process has kept BatchNorm's statistics of its own images."""
+        for buffer in model.module.buffers() if self._accelerator else ():
+            if buffer.is_floating_point():
+                buffer.copy_(self._accelerator.reduce(buffer, "mean"))
+
+    def _backward(self, surrogate: Surrogate, phase: Phase, batch: Batch) -> Tensor:
+        model, count, sums = surrogate.classifier.model, len(batch.labels), None
+        while sums is None:
+            model.zero_grad()
+            size = int(min(self._piece, count))
+            with unless_out_of_memory():
+                pieces = [self._sums(surrogate, phase, batch, rows) for rows in chunks(count, size)]
+                sums = torch.stack(pieces).sum(0)
+            self._piece = self._piece if sums is not None else halved(size, model.name)
+        loss, weight = self._accelerator.reduce(sums, "mean") if self._accelerator else sums
+        torch._foreach_div_([p.grad for p in model.parameters() if p.grad is not None], weight)
+        return torch.div(loss, weight)
+
+    def _sums(self, surrogate: Surrogate, phase: Phase, batch: Batch, rows: slice) -> Tensor:
+        """Adds a piece's summed gradient to the weights, and returns its summed loss and weight."""
+        is_last = rows.stop == len(batch.labels)
+        held_back = self._accelerator.no_sync(self._pass) if self._accelerator and not is_last else nullcontext()
+        with torch.enable_grad(), held_back:
+            losses = phase.loss(partial(self._pass, surrogate), select(batch, rows))
+            losses, weights = losses if isinstance(losses, tuple) else (losses, torch.ones_like(losses))
+            require(losses.requires_grad, f"No gradient reaches the weights of {surrogate.classifier.model.name}.")
+            (total := losses @ weights).backward()
+        return torch.stack([total.detach(), weights.sum()])
+
+
+class _Pass(nn.Module):
+    """A pass in training mode, as a module that DistributedDataParallel can wrap."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, surrogate: Surrogate, images: Tensor) -> Tensor:
+        modes: list[AbstractContextManager[object]] = [_training(self.model), Learning()]
+        if surrogate.dtype == torch.bfloat16:  # fp16 would need loss scaling, so it is used for the attack only
+            modes.append(torch.autocast(images.device.type, surrogate.dtype, cache_enabled=False))
+        return surrogate.classifier.logits(images, *modes)
 
 
 def scaled(threat: Threat, share: float) -> Threat:

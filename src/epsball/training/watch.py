@@ -15,12 +15,12 @@ from epsball.models.classifier import Classifier
 from epsball.models.surrogate import Surrogate
 from epsball.rng import Rng
 from epsball.rows import chunks
+from epsball.team import team
 from epsball.threat import Threat
 from epsball.training.images import ImageSet
-from epsball.training.searches import Scaled
 from epsball.training.step import perturbed
 
-FGSM = Scaled(steps=1)
+FGSM = Ascent(steps=1, share=1)
 _MULTI_STEP = parse_attack("apgd(steps=10)")
 _AS_GOOD = 0.005
 """A later epoch that is this close to the best is preferred, since the difference is noise."""
@@ -46,22 +46,22 @@ def accuracy(surrogate: Surrogate, images: ImageSet, search: Ascent | None, thre
         if search is not None:
             batch = perturbed(surrogate, search, threat, batch, labels, Rng.seeded(seed, ids))
         right += int((classifier.predict(batch) == labels).sum())
-    return right / len(images)
+    return sum(team().gather(right)) / len(images)
 
 
-def multi_step_accuracy(surrogate: Surrogate, images: ImageSet, threat: Threat, seed: int) -> float:
-    classifier, robust = surrogate.classifier, 0
+def clean_and_multi_step_accuracy(surrogate: Surrogate, images: ImageSet, threat: Threat, seed: int) -> list[float]:
+    classifier, counts = surrogate.classifier, torch.zeros(2, dtype=torch.long)
     attacker = Attacker(surrogate, _MULTI_STEP, threat, seed, white_box=True)
     for batch, labels, ids in _pools(images, classifier):
         right = classifier.predict(batch) == labels
         outcome = attacker(batch[right], Goal(labels[right]), ids[right])
-        robust += int(torch.count_nonzero(~outcome.solved))
-    return robust / len(images)
+        counts += torch.stack([right.sum(), (~outcome.solved).sum()]).cpu()
+    return [count / len(images) for count in torch.stack(team().gather(counts)).sum(0).tolist()]
 
 
 def _pools(images: ImageSet, classifier: Classifier) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Pixels, labels and ids on the device."""
-    for rows in chunks(len(images), pool_size(classifier.example, classifier.batch_size)):
+    """This process's pixels, labels and ids, on the device."""
+    for rows in team().share(list(chunks(len(images), pool_size(classifier, len(images))))):
         pixels, labels = images.take(rows)
         yield classifier.place(pixels), labels.to(classifier.device), images.rows[rows].to(classifier.device)
 

@@ -1,0 +1,91 @@
+"""What `auto` is made of for each kind of source, and how a budget of passes becomes steps."""
+
+from dataclasses import replace
+
+from epsball.attacks.ascent import Ascent
+from epsball.attacks.attack import Attack
+from epsball.attacks.auto import FEWEST_STEPS, Auto
+from epsball.attacks.catalogue import parse_attack
+from epsball.attacks.objective import Exits, Objective
+from epsball.losses import CrossEntropy
+from epsball.messages import EpsballError, note, require
+from epsball.models.surrogate import Surrogate
+from epsball.threat import Threat
+
+_SMALL_SIDE = 96
+
+# Found by benchmarks/search.py. docs/transfer.md says on which models and images.
+_COMPOSITIONS = {
+    "convolutions": "mim(share=0.6)+fade+noise+zoom+bpa(start=0.2,pooling=false)+sgm(decay=0.5)+compress",
+    "convnext": "mim(share=0.6)+fade+noise+zoom+sgm(decay=0.7)+compress",
+    "swin": "mim(share=0.6)+fade+noise+zoom(smallest=0.7)+sgm(decay=0.7)+pna+compress",
+    "tokens": "mim(share=0.6)+fade+zoom(smallest=0.7,stretch=1)+sgm(decay=0.7)+pna+compress",
+    "small": "mim(share=0.5)+fade+noise+zoom(smallest=0.9,largest=1.1,stretch=1.1)+bpa(start=0)",
+}
+
+
+def settled(attack: Attack, surrogate: Surrogate, threat: Threat) -> Attack:
+    """The attack as it runs on this source."""
+    if not isinstance(attack.search, Auto):
+        return _within_budget(attack, surrogate)
+    name = _COMPOSITIONS[_kind(surrogate)]
+    if threat.norm != "linf":  # only a sign step is free to ignore the gradient's size
+        name = name.replace("+compress", "")
+    composed = _within_budget(_composed(attack, name, surrogate), surrogate)
+    if composed.search.steps < FEWEST_STEPS:
+        composed = _within_budget(_composed(attack, name := "mim", surrogate), surrogate)
+    note(f"On {surrogate.classifier.model.name}, auto is {name}, wherever those parts fit.")
+    return composed
+
+
+def _kind(surrogate: Surrogate) -> str:
+    members = surrogate.members
+    if min(surrogate.classifier.example.shape[-2:]) < _SMALL_SIDE:
+        return "small"
+    if (families := {member.blocks.family for member in members}) in ({"swin"}, {"convnext"}):
+        return families.pop()
+    tokens = all(member.classifier.attentions or member.blocks.family == "mixer" for member in members)
+    return "tokens" if tokens else "convolutions"
+
+
+def _composed(attack: Attack, name: str, surrogate: Surrogate) -> Attack:
+    """The named composition. Parts that the user added replace those of the same type."""
+    ours, search, added = parse_attack(name), attack.search, attack.objective
+    assert isinstance(search, Auto)
+    assert isinstance(ours.search, Ascent)
+    taken = {type(part) for part in (*search.rules, *added.views, *added.edits)}
+    views = [view for view in ours.objective.views if type(view) not in taken]
+    edits = [edit for edit in ours.objective.edits if type(edit) not in taken]
+    objective = Objective(
+        ours.objective.loss if added.loss == CrossEntropy() else added.loss,
+        (*views, *added.views),
+        (*(edit for edit in edits if not all(map(edit.obstacle, surrogate.members))), *added.edits),
+        ours.objective.exits if added.exits == Exits() and _readable(ours.objective.exits, surrogate) else added.exits,
+    )
+    rules = tuple(rule for rule in ours.search.rules if type(rule) not in taken)
+    composed = replace(
+        attack, objective=objective, search=replace(search, rules=rules, share=search.share or ours.search.share)
+    )
+    for rule in search.rules:
+        composed = composed.including(rule, "")
+    return replace(composed, name=attack.name)
+
+
+def _readable(exits: Exits, surrogate: Surrogate) -> bool:
+    try:
+        Objective(exits=exits).check(surrogate)
+    except EpsballError:
+        return False
+    return True
+
+
+def _within_budget(attack: Attack, surrogate: Surrogate) -> Attack:
+    if attack.passes is None:
+        return attack
+    attempts = attack.restarts * max(min(attack.rivals, surrogate.classifier.classes - 1), 1)
+    steps = attack.search.steps_within(attack.passes // (attack.objective.passes(surrogate) * attempts))
+    require(
+        steps >= 1,
+        f"One step of {attack.name} costs more than {attack.passes} passes. Allow more, or use fewer copies.",
+    )
+    return replace(attack, search=replace(attack.search, steps=steps))

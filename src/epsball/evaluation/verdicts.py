@@ -1,0 +1,65 @@
+"""What models answer for images. Each answer is worked out once, and found again by the image's pixels."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from epsball.evaluation.samples import Samples
+from epsball.models.classifier import Classifier
+from epsball.models.runtime import seed_models
+from epsball.progress import bar
+from epsball.shards import Row, Shards, digest
+from epsball.team import team
+
+
+class Judges:
+    def __init__(self, shards: Shards, seed: int) -> None:
+        self._table, self._seed, self._keeps = shards.table("verdicts"), seed, shards.folder is not None
+
+    def hashes(self, images: Tensor) -> list[str]:
+        return [digest(image) if self._keeps else "" for image in images.cpu()]
+
+    def __call__(
+        self, judges: Sequence[Classifier], hashes: Sequence[str], images: Callable[[], Tensor], first_id: int
+    ) -> list[Tensor]:
+        """For each judge, [images, 2]: the likeliest and the least likely class."""
+        answers, new = [], list[Row]()
+        for judge in judges:
+            identity = (judge.signature, judge.random and self._seed) if self._keeps else None
+            keys = [identity and digest(identity, hash_) for hash_ in hashes]
+            rows = [self._table.get(key or "") for key in keys]
+            if missing := [index for index, row in enumerate(rows) if row is None]:
+                seed_models(self._seed + first_id, judge.device)  # a random model's draws must not depend on history
+                scores = judge.verdict(judge.place(images()[missing]))
+                for index, most, least in zip(
+                    missing, scores.argmax(1).tolist(), scores.argmin(1).tolist(), strict=True
+                ):
+                    rows[index] = row = {"key": keys[index], "most": most, "least": least}
+                    new.append(row)
+            answers.append(torch.tensor([(row["most"], row["least"]) for row in rows if row]))
+        self._table.add(new)
+        return answers
+
+
+@dataclass(frozen=True)
+class CleanPass:
+    hashes: list[str]
+    answers: dict[Classifier, Tensor]
+    """As `Judges` gives them."""
+
+    @classmethod
+    def of(cls, samples: Samples, classifiers: Sequence[Classifier], judges: Judges, pool: int) -> "CleanPass":
+        """Reads every image, which also finds a damaged file before the long work."""
+        found = []
+        with bar("Classifying clean images", len(samples)) as advance:
+            for positions in team().share(list(samples.pools(pool))):
+                images = samples.images(positions)
+                hashes = judges.hashes(images)
+                answers = judges(classifiers, hashes, lambda: images, int(samples.ids(positions[:1])))  # noqa: B023
+                found.append((int(positions[0]), hashes, torch.stack(answers)))
+                advance(len(positions))
+        parts = sorted((part for share in team().gather(found) for part in share), key=lambda part: part[0])
+        answers_ = torch.cat([torch.zeros(len(classifiers), 0, 2).long(), *(part[2] for part in parts)], 1)
+        return cls([hash_ for part in parts for hash_ in part[1]], dict(zip(classifiers, answers_, strict=True)))

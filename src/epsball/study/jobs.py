@@ -1,0 +1,67 @@
+"""Running one cell through the same call that its command uses."""
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+
+from epsball import api
+from epsball.attacks.heads import Heads
+from epsball.generation.sampling import DEFAULT_MODEL
+from epsball.messages import Unavailable
+from epsball.models.model import Model
+from epsball.models.runtime import Device
+from epsball.shards import Shards, digest
+from epsball.study.cells import Cell
+from epsball.study.resources import Resources
+from epsball.study.schema import DATA_KEYS, MODEL_KEYS
+from epsball.team import team
+
+
+def run_cell(
+    cell: Cell, resources: Resources, folder: Path, shards: Shards, device: Device, absent: dict[str, str]
+) -> tuple[dict[str, Any], pd.DataFrame | None]:
+    """Its summary and rows. The sources and targets that are not to be had go into `absent`, and the rest is run."""
+    options = {key: value for key, value in cell.options.items() if key not in ("split", "skip", "limit")}
+    options |= {"seed": cell.seed, "device": device}
+    models: dict[str, Model] = {}
+    for key in (key for key in MODEL_KEYS if key in options):
+        for named in cell.named(key):
+            try:
+                models[named.name] = models.get(named.name) or resources.model(named, cell.seed)
+            except Unavailable as error:
+                absent[named.name] = str(error)
+        if not (found := [models[named.name] for named in cell.named(key) if named.name in models]):
+            raise Unavailable(f"{named.name} is not available. {absent[named.name]}")
+        options[key] = found if isinstance(options[key], list) else found[0]
+    for key in (key for key in DATA_KEYS if key in options):
+        options["images" if key == "data" else key] = resources.data(options.pop(key), cell, key)
+    if "heads" in options:  # those of a source that is not to be had are not needed
+        options["heads"] = [resources.heads(one) for one in options["heads"] if one.text not in resources.missing]
+    if (aim := options.pop("aim", None)) is not None:
+        options["targets" if cell.kind == "attack" else "aim"] = int(aim) if aim.isdecimal() else aim
+    if cell.kind == "generate":
+        options["generator"] = resources.generator(options.get("generator", DEFAULT_MODEL))
+        return api.generate(out=folder, **options), None
+    if cell.kind == "heads":
+        return team().lead(lambda: _fit_heads(options, folder, shards)), None
+    result = getattr(api, cell.kind)(
+        out=folder,
+        **options,
+        **({} if cell.kind == "train" else {"allow_low_accuracy": True}),
+        **({"keep_images": False} if cell.kind in ("attack", "evaluate") else {}),
+    )
+    return result.summary, result.rows
+
+
+def _fit_heads(options: dict[str, Any], folder: Path, shards: Shards) -> dict[str, Any]:
+    data, table = options["images"], shards.table("heads", options["model"].fingerprint())
+    settings = {key: value for key, value in options.items() if key not in ("model", "images", "device")}
+    key = digest(settings, data.source.stamp(), data.rows, data.labels, data.label_base)
+    content = table.once(
+        key, lambda: torch.frombuffer(bytearray(api.fit_heads(**options).to_bytes()), dtype=torch.uint8)
+    )
+    heads = Heads.from_bytes(content.numpy().tobytes())
+    heads.save(folder / "heads.safetensors")
+    return {"kind": "heads", **heads.about}

@@ -1,0 +1,123 @@
+"""The models and data that a study's cells name."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from epsball.data.dataset import Dataset
+from epsball.data.opening import dataset
+from epsball.data.remote import is_remote
+from epsball.messages import Unavailable, require
+from epsball.models.loading import load
+from epsball.models.model import Model
+from epsball.models.names import python_file, split_name, split_weights
+from epsball.study.cells import Cell, Named
+from epsball.study.schema import DataEntry, ModelEntry, Study
+from epsball.team import team
+
+
+class Resources:
+    def __init__(self, study: Study, home: Path, out: Path, given: set[str]) -> None:
+        """Paths start at `home`, apart from those in the entries that were `given` by the caller."""
+        self._study, self._home, self._out, self._given = study, home, out, {str(one) for one in given}
+        self.missing: dict[str, str] = {}
+        """Why a model, or what a cell should have made, is not to be had."""
+        self._loaded: dict[tuple[str, int], Model] = {}
+        self._in_use: set[tuple[str, int]] = set()
+
+    def next_cell(self) -> None:
+        """Lets go of the models that the last cell did not use."""
+        self._loaded, self._in_use = {key: self._loaded[key] for key in self._in_use}, set()
+
+    def entries(self, named: Named) -> Iterator[tuple[str, ModelEntry]]:
+        """Each member as it is written, and how to load it."""
+        for member in split_name(named.text)[0]:
+            entry = self._study.models.get(member) or ModelEntry(model=member)
+            if member.startswith("@"):
+                yield member, ModelEntry(model=str(self.made(member)))
+                continue
+            if entry.model in self._given:
+                yield member, entry
+                continue
+            name, weights = split_weights(entry.model or "")
+            if file := python_file(name):
+                name = f"{self.path(file)}:{name.rpartition(':')[2]}"
+            elif name and os.path.exists(self.path(name)):
+                name = str(self.path(name))
+            weights = entry.weights or weights
+            yield member, entry.model_copy(update={"model": name, "weights": weights and str(self.path(weights))})
+
+    def model(self, named: Named, seed: int) -> Model:
+        members = [self._member(member, entry, seed) for member, entry in self.entries(named)]
+        model = load(members, name=named.name)
+        model.defences = (*split_name(named.text)[1], *model.defences)
+        return model
+
+    def data(self, named: Named, cell: Cell, key: str = "data") -> Dataset:
+        entry = self._study.data.get(named.text) or DataEntry(path=named.text)
+        require(entry.path is not None, str(self.data_obstacle(named)))
+        if named.text.startswith("@"):
+            self._require(named.text)
+            entry = DataEntry(path=str(self.made(named.text).resolve()))
+        chosen = {name: cell.options[name] for name in ("split", "skip", "limit") if name in cell.options}
+        return dataset(
+            self._place(entry),
+            entry.labels and self.path(entry.labels),
+            label_base=entry.label_base,
+            training=cell.kind in ("train", "heads") and key != "test",
+            **(chosen if key == "data" else {}),
+        )
+
+    def generator(self, name: str) -> str:
+        return str(next(self.entries(Named(name, name, name)))[1].model)
+
+    def heads(self, named: Named) -> Path:
+        self._require(named.text)
+        return self.made(named.text) / "heads.safetensors" if named.text.startswith("@") else self.path(named.text)
+
+    def made(self, reference: str) -> Path:
+        return self._out / reference.removeprefix("@")
+
+    def path(self, written: str) -> Path:
+        return self._home / Path(written.replace("\\", "/")).expanduser()
+
+    def data_obstacle(self, named: Named) -> str | None:
+        """Why this data cannot be opened at once, if it must be supplied or downloaded."""
+        entry = self._study.data.get(named.text) or DataEntry(path=named.text)
+        if entry.path is None:
+            return f"Give --data {named.text}=PATH. It needs {entry.needs}."
+        return f"{entry.path} is to be downloaded, so its size is a guess." if is_remote(self._place(entry)) else None
+
+    def _place(self, entry: DataEntry) -> str | Path:
+        written = str(entry.path)
+        if written in self._given or (is_remote(written) and not os.path.exists(self.path(written.split("/")[0]))):
+            return written
+        return self.path(written).absolute()
+
+    def _require(self, name: str) -> None:
+        if name in self.missing:
+            raise Unavailable(self.missing[name])
+
+    def _member(self, member: str, entry: ModelEntry, seed: int) -> Model:
+        if not entry.model:
+            self.missing[member] = f"It needs {entry.needs}. Give --model {member}=M."
+        self._require(member)
+        if (key := (member, seed)) not in self._loaded:
+            torch.manual_seed(seed)  # for fresh weights
+            failure = None
+            try:
+                self._loaded[key] = load_entry(entry)
+            except Unavailable as error:
+                failure = str(error).splitlines()[0]
+            if failures := [text for text in team().gather(failure) if text]:
+                self.missing[member] = failures[0]
+                self._require(member)
+        self._in_use.add(key)
+        return self._loaded[key]
+
+
+def load_entry(entry: ModelEntry) -> Model:
+    options = entry.model_dump(include={"weights", "mean", "std", "size", "blocks"})
+    return load(str(entry.model), pretrained=not entry.fresh, **options)

@@ -1,0 +1,199 @@
+"""Running a study's cells in turn, and gathering their results."""
+
+import os
+import shutil
+from collections.abc import Mapping
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from epsball import store
+from epsball.api.jobs import Result, running, sharing_shards
+from epsball.evaluation.settings import Settings
+from epsball.messages import DifferentJob, EpsballError, Unavailable, logger, require, unknown, warn
+from epsball.models.names import python_file
+from epsball.models.runtime import Device
+from epsball.shards import Shards
+from epsball.study.cells import Cell, expand, inside
+from epsball.study.checking import check, count_images
+from epsball.study.estimate import Estimator
+from epsball.study.jobs import run_cell
+from epsball.study.reading import read_study
+from epsball.study.resources import Resources
+from epsball.study.schema import MODEL_KEYS, DataEntry, ModelEntry, Study
+from epsball.team import team
+
+StudyName = str | os.PathLike[str]
+
+_ASSUMED_IMAGES = 1000
+_ASSUMED_TRAINING_IMAGES = 50_000
+
+
+def dry_run(study: StudyName, *, device: Device = None, **changes: Any) -> dict[str, Any]:
+    """Checks a study, and lists its cells with a rough time for each. It takes the `changes` of `run`."""
+    with running("study", Settings(device=device)):
+        loaded, cells, resources = _prepared(study, Path(), **changes)
+        counts, estimator = count_images(cells, resources, strict=False), Estimator(cells, resources, device)
+        listed: list[dict[str, Any]] = []
+        for cell in cells:
+            entries = [entry for one in cell.named(*MODEL_KEYS) for _, entry in resources.entries(one)]
+            images, needs = counts[cell.folder], [entry.needs for entry in entries if not entry.model]
+            if isinstance(images, str):
+                warn(images)
+                images = cell.options.get(
+                    "limit", _ASSUMED_TRAINING_IMAGES if cell.kind == "train" else _ASSUMED_IMAGES
+                )
+            seconds = round(estimator.seconds(cell, int(images)) / team().size, 1)
+            listed.append(_described(cell) | {"images": images, "seconds": seconds, "needs": needs})
+        summary: dict[str, Any] = {
+            "format_version": store.FORMAT_VERSION,
+            "kind": "plan",
+            "title": loaded.title,
+            "cells": listed,
+        }
+        return summary | {key: sum(cell[key] for cell in listed) for key in ("images", "seconds")}
+
+
+def run(study: StudyName, out: str | os.PathLike[str], *, device: Device = None, **changes: Any) -> Result:
+    """Runs a study file or a bundled study. Running it again does only what is missing.
+
+    `data` and `models` map names in the study to other paths and models. `limit`, `steps` and `epochs` cap those
+    options in every step, and `seeds` replaces the study's. A cell that cannot be run is recorded with its reason.
+    """
+    folder = Path(out).expanduser()
+    with running("study", Settings(device=device)) as job:
+        loaded, cells, resources = _prepared(study, folder, **changes)
+        count_images(cells, resources, strict=True)
+        for cell in cells:  # a mistake in the user's own code should not wait for its cell
+            for named in cell.named(*MODEL_KEYS):
+                if all(python_file(entry.model or "") for _, entry in resources.entries(named)):
+                    with inside(cell.kind, cell.step):
+                        resources.model(named, cell.seed)
+        job.write_to(folder, False, None, [])
+        job.begin()
+        records, tables = [], []
+        with sharing_shards(job.shards):
+            for number, cell in enumerate(cells, 1):
+                logger.info(f"Cell {number} of {len(cells)}: {cell.name}, seed {cell.seed}")
+                record, rows = _attempt(cell, resources, folder, job.shards, device)
+                records.append(record)
+                if rows is not None:
+                    tables.append(rows.assign(step=cell.step, cell=cell.folder, seed=cell.seed))
+        steps = [
+            {"kind": kind, **step.model_dump(include={"name", "title", "about", "pictures", "published"})}
+            | {"swept": list(step.sweep)}
+            for kind, step in loaded.steps()
+        ]
+        team().lead(lambda: _keep_earlier_report(folder, records))
+        team().lead(lambda: _copy_pictures(folder, steps, records))
+        rows = pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
+        images = max(record.get("summary", {}).get("images", 0) for record in records)
+        summary = {"title": loaded.title, "about": loaded.about, "images": images, "steps": steps, "cells": records}
+        return job.finish(summary, rows, [])
+
+
+def _prepared(
+    name: StudyName,
+    out: Path,
+    *,
+    data: Mapping[str, str] | None = None,
+    models: Mapping[str, str] | None = None,
+    seeds: list[int] | None = None,
+    limit: int | None = None,
+    steps: int | None = None,
+    epochs: int | None = None,
+) -> tuple[Study, list[Cell], Resources]:
+    study, home = read_study(name)
+    for kind, given, entries in (("data", data, study.data), ("model", models, study.models)):
+        for key in given or {}:
+            if key not in entries:
+                raise unknown(f"{kind} name", key, entries)
+    resources = Resources(study, home, out, given={*(data or {}).values(), *(models or {}).values()})
+    study.data |= {key: DataEntry(path=str(path)) for key, path in (data or {}).items()}
+    study.models |= {key: ModelEntry(model=str(model)) for key, model in (models or {}).items()}
+    study.seeds = seeds or study.seeds
+    caps = dict.fromkeys(("limit", "test_limit", "count"), limit) | {"steps": steps, "epochs": epochs}
+    for kind, step in study.steps():
+        for key, cap in caps.items():
+            require(cap is None or cap >= 1, f"--{key} must be at least 1, not {cap}.")
+            fixed = key == "steps" and (kind == "generate" or getattr(step, "passes", None))
+            if cap is not None and hasattr(step, key) and not fixed:
+                setattr(step, key, [min(value, cap) for value in getattr(step, key) or [cap]])
+        if limit is not None and kind == "train":
+            step.validation = None  # type: ignore[attr-defined]
+    cells = expand(study)
+    check(study, cells, resources)
+    return study, cells, resources
+
+
+def _described(cell: Cell) -> dict[str, Any]:
+    planned: dict[str, Any] = {}
+    if cell.kind == "transfer":
+        planned = {key: [one.name for one in cell.named(key)] for key in ("sources", "targets")}
+        planned["attacks"] = cell.options["attacks"]
+    return {"kind": cell.kind, "step": cell.step, "seed": cell.seed, "varied": cell.varied, **planned}
+
+
+def _attempt(
+    cell: Cell, resources: Resources, out: Path, shards: Shards, device: Device
+) -> tuple[dict[str, Any], pd.DataFrame | None]:
+    """One failed cell does not stop the others."""
+    record, absent = _described(cell) | {"folder": cell.folder}, dict[str, str]()
+    resources.next_cell()
+    try:
+        try:
+            summary, rows = run_cell(cell, resources, out / cell.folder, shards, device, absent)
+        except DifferentJob:
+            kept = team().lead(lambda: shutil.move(out / cell.folder, _new_archive(out) / cell.step))
+            warn(f"The inputs of {cell.name} have changed. Its earlier result is now in {kept}.")
+            summary, rows = run_cell(cell, resources, out / cell.folder, shards, device, absent)
+    except EpsballError as error:
+        unavailable = isinstance(error, Unavailable)
+        if not unavailable and (isinstance(error.__cause__, OSError) or team().size > 1):
+            raise  # a full disk would fail every cell, and the other processes may not have met this error
+        resources.missing[f"@{cell.folder}"] = f"{cell.name} was not run."
+        warn(f"{cell.name} was not run: {error}")
+        return record | {
+            "status": "unavailable" if unavailable else "failed",
+            "reason": str(error),
+            "absent": absent,
+        }, None
+    for name, reason in absent.items():
+        warn(f"{name} is not available. {reason}")
+    return record | {"status": "done", "absent": absent, "summary": summary}, rows
+
+
+def _new_archive(out: Path) -> Path:
+    folder = next(path for number in count(1) if not (path := out / "earlier" / str(number)).exists())
+    folder.mkdir(parents=True)
+    return folder
+
+
+def _keep_earlier_report(out: Path, records: list[dict[str, Any]]) -> None:
+    """If the folder's report has a figure that the new one will not have."""
+
+    def results(cells: list[dict[str, Any]]) -> set[str]:
+        summaries = [(cell["folder"], cell["summary"]) for cell in cells if "summary" in cell]
+        return {
+            repr((folder, [part.get(key) for key in ("source", "attack", "target", "images", "fooled", "robust")]))
+            for folder, summary in summaries
+            for part in summary.get("cells", [summary])
+        }
+
+    if (out / "summary.json").exists() and not results(store.read_summary(out)["cells"]) <= results(records):
+        archive = _new_archive(out)
+        for name in ("summary.json", "results.parquet", "report.html"):
+            if (out / name).exists():
+                shutil.copy(out / name, archive)
+        warn(f"The study has changed. Its earlier report is now in {archive}.")
+
+
+def _copy_pictures(out: Path, steps: list[dict[str, Any]], records: list[dict[str, Any]]) -> None:
+    shown = {step["name"] for step in steps if step["pictures"]}
+    for number, record in enumerate(records):
+        cell, gallery = out / record["folder"], out / store.SCRATCH / "gallery" / str(number)
+        for picture in (*cell.glob("gallery/*.png"), *cell.glob("samples.png")) if record["step"] in shown else ():
+            gallery.mkdir(parents=True, exist_ok=True)
+            shutil.copy(picture, gallery)
