@@ -8,25 +8,16 @@ Both use SGD with momentum, batches of 128, flips, and the same attack. Only the
 import argparse
 import warnings
 
-import torch
-import torchattacks
+import peers
 from common import DEVICE, print_hardware, print_header, print_row, timed
 
 import epsball as eb
 
-BATCH, EPS = 128, 8 / 255
+BATCH = 128
 
 
 def plain_loop(images, labels, steps):
-    model = eb.load("cifar-resnet18").to(DEVICE).train()
-    optimiser = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=5e-4, nesterov=True)
-    attack = torchattacks.PGD(model, EPS, 2.5 * EPS / steps, steps)
-    for batch, wanted in zip(images.split(BATCH), labels.split(BATCH), strict=True):
-        batch = torch.where(torch.rand(len(batch), 1, 1, 1) < 0.5, batch.flip(3), batch)
-        loss = torch.nn.functional.cross_entropy(model(attack(batch, wanted)), wanted.to(DEVICE))
-        optimiser.zero_grad()
-        loss.backward()
-        optimiser.step()
+    peers.training(eb.load("cifar-resnet18").to(DEVICE), images, labels, steps)
 
 
 def main():

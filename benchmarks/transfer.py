@@ -7,15 +7,12 @@ over the targets, leaving out --unseen. Its interval, and that of its difference
 """
 
 import argparse
-import copy
-import inspect
 import warnings
 
 import numpy as np
 import torch
-import torchattack
-import torchvision
 from common import DEVICE, print_hardware, print_header, print_row, timed
+from peers import from_torchattack
 from scipy.stats import bootstrap
 
 import epsball as eb
@@ -24,30 +21,13 @@ from epsball.stats import wilson
 from epsball.threat import parse_amount
 
 
-def peer_network(model):
-    """A copy that the peer's hooks can reach. They miss timm's ReLUs, and attention that is fused."""
-    network = copy.deepcopy(model.network)
-    if (architecture := model.name.partition(".")[0]).startswith("resnet"):
-        network = torchvision.models.get_model(architecture).eval().to(DEVICE)
-        network.load_state_dict(model.network.state_dict())
-        return network, architecture
-    for module in network.modules():
-        module.fused_attn = False
-    return network, "vit_base_patch16_224"
-
-
 def peer_attack(text, model, images, labels, eps):
     """The images, and the passes that each of them cost."""
     _, name, *settings = text.split(":")
     options = {key: parse_amount(value, key) for key, value in (one.split("=") for one in settings)}
     options = {key: int(value) if value.is_integer() else value for key, value in options.items()}
-    kind, (network, architecture) = getattr(torchattack, name), peer_network(model)
-    if "hook_cfg" in inspect.signature(kind).parameters:
-        options["hook_cfg"] = architecture
-    seen = []
-    network.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
-    normalise = None if model.mean is None else lambda batch: (batch - model.mean) / model.std
-    attack = kind(network, normalise, torch.device(DEVICE), eps=eps, **options)
+    attack, seen = from_torchattack(name, model, eps, **options), []
+    attack.model.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
     # TGR and its heirs treat a whole batch like its first image. The others get batches that fit the cache.
     size = (
         1

@@ -108,7 +108,9 @@ FAMILIES = {
     "transformers": hugging_face_vit,
     "resnet": toys.resnet,
     "torchvision resnet": lambda: toys.randomised(torchvision.models.resnet18(num_classes=10)),
-    "convnext": lambda: toys.randomised(ConvNeXt(num_classes=10, depths=(1, 1, 1, 2), dims=(8,) * 4, patch_size=2, output_stride=8)),
+    "convnext": lambda: toys.randomised(
+        ConvNeXt(num_classes=10, depths=(1, 1, 1, 2), dims=(8,) * 4, patch_size=2, output_stride=8)
+    ),
     "swin": toys.swin,
 }
 

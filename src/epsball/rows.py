@@ -43,9 +43,14 @@ def normalised(images: Tensor, order: float) -> Tensor:
     return images / per_image(norms(images, order).clamp_min(torch.finfo(images.dtype).tiny))
 
 
+def reads_at_once(values: Tensor) -> bool:
+    """Whether looking at these values is free. On a GPU it means waiting for all the work that is queued."""
+    return values.device.type == "cpu"
+
+
 def overwrite(destination: Tensor, source: Tensor, where: Tensor) -> None:
     """Copies, in place, the rows for which `where` holds."""
-    if destination.device.type == "cpu":  # torch.where is slow there; nonzero would stall a GPU
+    if reads_at_once(destination):  # torch.where is slow on a CPU
         rows = where.nonzero()[:, 0]
         destination.index_copy_(0, rows, source.index_select(0, rows))
     else:

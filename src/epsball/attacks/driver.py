@@ -11,8 +11,10 @@ from torch import Tensor
 from epsball.attacks.problem import Problem, Tally
 from epsball.messages import EpsballError, require
 from epsball.progress import Advance, ignore
-from epsball.rows import select
+from epsball.rows import overwrite, per_image, reads_at_once, select
 from epsball.threat import Threat
+
+_STEPS_BETWEEN_LOOKS = 8
 
 
 @dataclass
@@ -106,22 +108,35 @@ def run(
         advance(len(clean))
         return outcome
     state = search.init(problem)
+    # Where looking is costly, the best claims are held back and put to the referee only now and then.
+    interval = 1 if reads_at_once(clean) or not referee else _STEPS_BETWEEN_LOOKS
+    claimed, held = torch.zeros_like(outcome.solved), clean.clone() if interval > 1 else clean
     for index in range(search.steps + 1):
-        record_high = state.margin > closest
-        closest = torch.maximum(closest, state.margin.nan_to_num(-torch.inf, neginf=-torch.inf))
-        leaving = patience(index, places, closest) if patience else None
         # A claim that the referee turned down is put to it again only once the margin has grown.
-        if referee and len(claims := (record_high & (state.margin > 0)).nonzero()[:, 0]):
-            confirmed = claims[referee(state.images[claims], problem.take(claims))]
-            outcome.solved[places[confirmed]] = True
-            leaving = outcome.solved[places] if leaving is None else leaving | outcome.solved[places]
+        claims = (state.margin > closest) & (state.margin > 0)
+        closest = torch.maximum(closest, state.margin.nan_to_num(-torch.inf, neginf=-torch.inf))
+        leaving, images, claimed = (
+            patience(index, places, closest) if patience else None,
+            state.images,
+            claimed | claims,
+        )
+        if interval > 1:
+            overwrite(held, images, claims)
+        if referee and (index % interval == 0 or index == search.steps or leaving is not None):
+            if interval > 1:
+                images = held.where(per_image(claimed), images)
+            if len(rows := claimed.nonzero()[:, 0]):
+                outcome.solved[places[rows]] = referee(images[rows], problem.take(rows))
+                leaving = outcome.solved[places] if leaving is None else leaving | outcome.solved[places]
+                claimed = torch.zeros_like(claimed)
         if leaving is not None and leaving.any():
-            record(leaving, state.images)
+            record(leaving, images)
             advance(int(leaving.sum()) * (1 - index / search.steps))
             staying = (~leaving).nonzero()[:, 0]
             if len(staying) == 0:
                 return outcome
-            state, places, closest = select((state, places, closest), staying)
+            state, places, closest, claimed = select((state, places, closest, claimed), staying)
+            held = held[staying] if interval > 1 else held
             problem = problem.take(staying)
         if index < search.steps:
             state = search.step(state, problem, index)

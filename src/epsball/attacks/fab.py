@@ -8,10 +8,10 @@ from torch import Tensor
 
 from epsball.attacks.driver import Search, State
 from epsball.attacks.problem import Problem
-from epsball.rows import norms, overwrite, per_image
+from epsball.rows import norms, overwrite, per_image, reads_at_once
 
 _MOST_PULL, _OVERSHOOT, _RETREAT = 0.1, 1.05, 0.9  # the paper's alpha_max, eta and beta
-_MOST_NEWTON_STEPS = 30
+_MOST_NEWTON_STEPS, _BLIND_NEWTON_STEPS = 30, 12
 
 
 @dataclass
@@ -67,14 +67,15 @@ def shortest_step(images: Tensor, slope: Tensor, gain: Tensor, norm: str) -> tup
     room = (0.5 - images).mul_(way).add_(0.5)
     weights, limits = (steepness, room) if norm == "linf" else (steepness.square(), room / steepness.clamp_min(1e-20))
     reach = wanted / weights.flatten(1).sum(1).clamp_min(1e-20)
-    for _ in range(_MOST_NEWTON_STEPS):
+    looks = reads_at_once(images)
+    for _ in range(_MOST_NEWTON_STEPS if looks else _BLIND_NEWTON_STEPS):
         moved = limits.clamp_max(per_image(reach))
         missing = wanted - (moved * weights).flatten(1).sum(1)
-        if not (missing > 1e-4 * wanted).any():
+        if looks and not (missing > 1e-4 * wanted).any():
             break
         rate = (limits - moved).sign_().mul_(weights).flatten(1).sum(1)
         unfinished = (missing > 1e-4 * wanted) & (rate > 0)
-        if not unfinished.any():
+        if looks and not unfinished.any():
             break
         reach = (reach + missing / rate).where(unfinished, reach)
     change = moved.mul_(way if norm == "linf" else slope)

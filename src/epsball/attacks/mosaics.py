@@ -1,6 +1,7 @@
 """Views that rearrange the image. Each works out where every pixel comes from, and then resamples once."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -73,7 +74,8 @@ class StructureInvariance(View):
         def spread(per_block: Tensor) -> Tensor:
             return per_block.to(images.dtype).gather(1, block).view(-1, height, width)
 
-        kind = torch.nn.functional.one_hot(rng.at("kind").integers(10, self.blocks**2), 10).unbind(2)
+        kinds = rng.at("kind").integers(10, self.blocks**2)
+        kind = [(kinds == number).long() for number in range(10)]
         roll_down, roll_across, flip_down, flip_across, turn, shrink, dim, noise, smooth, drop = kind
         amount = rng.at("amount").uniform(self.blocks**2)
 
@@ -113,6 +115,11 @@ _OPERATORS = (
 )
 
 
+@cache
+def _operators(device: torch.device, dtype: torch.dtype) -> Tensor:
+    return torch.tensor(_OPERATORS, device=device, dtype=dtype)
+
+
 @dataclass(frozen=True, kw_only=True)
 class RandomOperators(View):
     """OPS: noise, then a random chain of mirrors, rolls, turns, dimming and shrinking (Guo et al., 2025)."""
@@ -132,8 +139,13 @@ class RandomOperators(View):
         radius = (1 + rng.at("radius").integers(6, 1, 1, 1)) * (self.radius * at.radius / 6)
         noisy = torch.addcmul(images, rng.at("noise").centred(*images.shape[1:]).to(images.dtype), radius.to(images))
         links = self.fewest + rng.at("links").integers(self.most - self.fewest + 1, 1)
-        chosen = rng.at("chain").integers(len(_OPERATORS), self.most) * (torch.arange(self.most).to(links) < links)
-        chain, draws = images.new_tensor(_OPERATORS)[chosen], rng.at("draws").uniform(self.most, 3).to(images.dtype)
+        chosen = rng.at("chain").integers(len(_OPERATORS), self.most) * (
+            torch.arange(self.most, device=links.device) < links
+        )
+        chain, draws = (
+            _operators(images.device, images.dtype)[chosen],
+            rng.at("draws").uniform(self.most, 3).to(images.dtype),
+        )
         places = [place - side / 2 for place, side in zip(centres(images), sides, strict=True)]
         gain = images.new_ones(1, 1, 1)
         for link in range(self.most):

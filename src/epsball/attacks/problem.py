@@ -9,7 +9,7 @@ from epsball.attacks.objective import Memory, Objective, Pass, Reading
 from epsball.losses import Goal
 from epsball.models.surrogate import Surrogate
 from epsball.rng import Rng
-from epsball.rows import select
+from epsball.rows import reads_at_once, select
 from epsball.threat import Threat
 
 
@@ -72,7 +72,7 @@ class Problem:
         passes = self.objective.passes(self.surrogate)
         self.tally.queries.add_(passes)
         self.tally.gradients.add_(passes)
-        if images.device.type != "cpu" or not self.tally.had_slope.all():
+        if not reads_at_once(images) or not self.tally.had_slope.all():
             self.tally.had_slope.logical_or_(reading.gradient.flatten(1).abs().amax(1) > 0)
         return reading
 

@@ -13,7 +13,7 @@ from epsball.attacks.driver import Search, State
 from epsball.attacks.problem import Problem
 from epsball.messages import require
 from epsball.rng import Rng
-from epsball.rows import normalised, norms
+from epsball.rows import normalised, norms, overwrite, reads_at_once
 
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 """The steps after which the square's area is halved."""
@@ -57,12 +57,15 @@ class Square(Search[SquareState]):
         side = round(math.sqrt(self.area * height * width / 2 ** bisect.bisect_left(_HALVINGS, index)))
         propose = _propose_linf if problem.threat.norm == "linf" else _propose_l2
         rows, proposals = propose(state.images, problem, side, problem.rng.at("square", index))
-        if len(rows):
+        if rows is None:
+            reading = problem.query(proposals, index)
+            kept = (reading.loss > state.loss) | (reading.margin > state.margin.clamp_min(0))
+            overwrite(state.images, proposals, kept)
+            state.loss, state.margin = reading.loss.where(kept, state.loss), reading.margin.where(kept, state.margin)
+        elif len(rows):
             reading = problem.query(proposals, index, rows=rows)
-            kept = ((reading.loss > state.loss[rows]) | (reading.margin > state.margin[rows].clamp_min(0))).nonzero()[
-                :, 0
-            ]
-            if len(kept):
+            better = (reading.loss > state.loss[rows]) | (reading.margin > state.margin[rows].clamp_min(0))
+            if len(kept := better.nonzero()[:, 0]):
                 rows = rows[kept]
                 state.images[rows], state.loss[rows] = proposals[kept], reading.loss[kept]
                 state.margin[rows] = reading.margin[kept]
@@ -82,19 +85,21 @@ def _offsets(side: int, width: int, device: torch.device) -> Tensor:
     return (along[:, None] * width + along).flatten()
 
 
-def _propose_linf(images: Tensor, problem: Problem, side: int, rng: Rng) -> tuple[Tensor, Tensor]:
-    """Sends each channel of a square to one edge of the ball. A proposal that changes nothing is not sent."""
+def _propose_linf(images: Tensor, problem: Problem, side: int, rng: Rng) -> tuple[Tensor | None, Tensor]:
+    """Sends each channel of a square to one edge of the ball. A CPU gets only the rows that this changes."""
     draws = rng.uniform(2 + images.shape[1])
     window = _window(images, min(max(side, 1), *images.shape[2:]), draws)
     signs = (draws[:, 2:, None] - 0.5).sign_()
     values = problem.clean.flatten(2).gather(2, window).add_(signs, alpha=problem.threat.eps).clamp_(0, 1)
+    if not reads_at_once(images):
+        return None, images.flatten(2).scatter(2, window, values).view_as(images)
     rows = (values - images.flatten(2).gather(2, window)).abs_().amax((1, 2)).gt_(1e-7).nonzero()[:, 0]
     proposals = images.index_select(0, rows)
     proposals.flatten(2).scatter_(2, window.index_select(0, rows), values.index_select(0, rows))
     return rows, proposals
 
 
-def _propose_l2(images: Tensor, problem: Problem, side: int, rng: Rng) -> tuple[Tensor, Tensor]:
+def _propose_l2(images: Tensor, problem: Problem, side: int, rng: Rng) -> tuple[Tensor | None, Tensor]:
     """Moves one square's share of the budget, and any that is unused, into a bump in another square."""
     channels, eps = images.shape[1], problem.threat.eps
     side, draws = min(max(side, 3) | 1, *images.shape[2:]), rng.uniform(5 + channels)
@@ -107,7 +112,7 @@ def _propose_l2(images: Tensor, problem: Problem, side: int, rng: Rng) -> tuple[
     bump = _turned(side, draws[:, 4], images).flatten(1)[:, None] * (draws[:, 5:, None] - 0.5).sign()
     new = _unit(bump + _unit(old)) * (freed.clamp_min(0) + unused).sqrt()
     change = normalised(change.scatter_(2, filled, new).view_as(images), 2)
-    return torch.arange(len(images), device=images.device), change.mul_(eps).add_(problem.clean).clamp_(0, 1)
+    return None, change.mul_(eps).add_(problem.clean).clamp_(0, 1)
 
 
 def _unit(windows: Tensor) -> Tensor:
@@ -127,12 +132,12 @@ def _tiled_bumps(clean: Tensor, rng: Rng) -> Tensor:
 
 def _turned(side: int, draws: Tensor, like: Tensor) -> Tensor:
     """One bump for each uniform draw, half of them transposed."""
-    bump = _bump(side).to(like)
+    bump = _bump(side, like.device).to(like)
     return torch.stack([bump, bump.T])[(draws < 0.5).long()]
 
 
 @cache
-def _bump(side: int) -> Tensor:
+def _bump(side: int, device: torch.device) -> Tensor:
     """The paper's eta: a peak above a pit, each falling away in rectangular rings."""
 
     def peak(rows: int) -> Tensor:
@@ -141,4 +146,4 @@ def _bump(side: int) -> Tensor:
         return heights / heights.square().sum().sqrt()
 
     both = torch.cat([peak(side // 2), -peak(side - side // 2)])
-    return both / both.square().sum().sqrt()
+    return (both / both.square().sum().sqrt()).to(device)

@@ -156,7 +156,7 @@ class Classifier:
         if not self.random:
             return self.exact_logits(images)
         answers = torch.stack([self.exact_logits(images).argmax(1) for _ in range(VOTES)])
-        return nn.functional.one_hot(answers, self.classes).to(self.dtype).mean(0)
+        return (answers[..., None] == torch.arange(self.classes, device=self.device)).to(self.dtype).mean(0)
 
     def _scores(self, images: Tensor, *modes: AbstractContextManager[object]) -> Tensor:
         if self.members:

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from epsball.messages import note, warn
 from epsball.models.blocks import Blocks, find_blocks
 from epsball.models.classifier import Classifier, agree
+from epsball.models.replays import Replays, can_replay
 from epsball.models.routes import Routes
 from epsball.models.runtime import is_out_of_memory, pick_dtype
 
@@ -33,6 +34,8 @@ class Surrogate:
         self._bridged = False
         self._members = tuple(Surrogate(one, precision, index) for index, one in enumerate(classifier.members))
         self._routes: tuple[Routes, ...] = ()
+        steady = not classifier.random and not classifier.model.defences and can_replay(classifier.device)
+        self._replays = Replays(self.__call__, classifier.model.name) if steady else None
         self.dtype: torch.dtype = self._members[0].dtype if self._members else classifier.dtype
         if not self._members:
             self._tune(pick_dtype(precision, classifier.device))
@@ -55,10 +58,14 @@ class Surrogate:
             return torch.stack([member(images) for member in self._members]).mean(0)
         modes: list[AbstractContextManager[object]] = [*self._routes]
         if self.dtype != self.classifier.dtype:
-            modes.append(torch.autocast(images.device.type, self.dtype))
+            modes.append(torch.autocast(images.device.type, self.dtype, cache_enabled=False))
         if self._bridged and images.requires_grad:
             return self.classifier.logits(images.detach(), *modes, _Bridge(images))
         return self.classifier.logits(images, *modes)
+
+    def alone(self, images: Tensor) -> Tensor:
+        """Logits from a pass with no hooks, whose gradient is taken before the next pass. That may be a replay."""
+        return self(images) if self._replays is None or self._bridged else self._replays(images)
 
     @property
     def members(self) -> tuple["Surrogate", ...]:
@@ -67,8 +74,8 @@ class Surrogate:
     def refresh(self) -> None:
         """Takes up the model's current weights."""
         for member in self.members:
-            for routes in member._routes:
-                routes.forget()
+            for cache in (*member._routes, *filter(None, [member._replays])):
+                cache.forget()
 
     @cached_property
     def blocks(self) -> Blocks:

@@ -156,9 +156,10 @@ class Trainer:
         require(size >= 2 * team().size, f"A batch of {size} images is too small for {team().size} processes.")
         mixed = min(round(size * plan.generated_share), size - 1) if generated else 0
         count = len(images) // size
-        parts = [(images, _order(images, count, size - mixed, plan.seed, index, epoch), 0)]
+        parts = [_Feed(images, _order(images, count, size - mixed, plan.seed, index, epoch), 0, 0)]
         if generated and mixed:
-            parts.append((generated, _order(generated, count, mixed, plan.seed + 1, index, epoch), _GENERATED_IDS))
+            order = _order(generated, count, mixed, plan.seed + 1, index, epoch)
+            parts.append(_Feed(generated, order, _GENERATED_IDS, size - mixed))
         left_clean = (dice.at("clean").uniform(1 if phase.per_epoch else count)[0] < phase.clean).expand(count).tolist()
         steps, total, started = count * epochs_of(phase), torch.zeros((), device=classifier.device), time.perf_counter()
         with bar(f"Epoch {len(self.history) + 1}, {phase.name}", count, shared=False) as advance:
@@ -166,7 +167,9 @@ class Trainer:
                 step = epoch * count + number
                 if number == 0 or step == 1:  # a new head is zero, and hides any break in the gradients until it moves
                     self._surrogate = self.surrogate_of(self._model)
-                clean, labels, ids = _batch(parts, number, classifier)
+                clean, labels, ids = map(
+                    torch.cat, zip(*(part.batch(number, classifier) for part in parts), strict=True)
+                )
                 rng = Rng.seeded(plan.seed, ids).at(index, step)
                 adversarial = clean = augmented(clean, plan.augment, rng)
                 if phase.search is not None and phase.examples == "fresh" and not left_clean[number]:
@@ -223,12 +226,15 @@ def _order(images: ImageSet, batches: int, size: int, seed: int, *site: int) -> 
     return torch.cat(passes)[: batches * size].view(batches, size)
 
 
-def _batch(parts: list[tuple[ImageSet, Tensor, int]], number: int, classifier: Classifier) -> tuple[Tensor, ...]:
-    """This process's pixels, labels and ids, on the device."""
-    columns, before, everyone = [], 0, team()
-    for images, order, first_id in parts:
-        mine = order[number][(everyone.rank - before) % everyone.size :: everyone.size]
-        pixels, labels = images.take(mine)
-        columns.append((classifier.place(pixels), labels, images.rows[mine] + first_id))
-        before += order.shape[1]
-    return tuple(torch.cat(column).to(classifier.device, non_blocking=True) for column in zip(*columns, strict=True))
+class _Feed:
+    """This process's share of each batch. The epoch's indices move to where the pixels are once, not at each step."""
+
+    def __init__(self, images: ImageSet, order: Tensor, first_id: int, images_before: int) -> None:
+        everyone, self._pixels, self._first_id = team(), images.pixels, first_id
+        rows = images.rows[order[:, (everyone.rank - images_before) % everyone.size :: everyone.size]]
+        self._rows, self._labels = rows.to(images.pixels.device), images.labels[rows].to(images.pixels.device)
+
+    def batch(self, number: int, classifier: Classifier) -> tuple[Tensor, Tensor, Tensor]:
+        """Pixels, labels and ids on the device."""
+        rows, device = self._rows[number], classifier.device
+        return classifier.place(self._pixels[rows]), self._labels[number].to(device), rows.to(device) + self._first_id

@@ -1,0 +1,121 @@
+"""What a GPU needs of the engine, checked without one. The tests that need CUDA skip where there is none."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import toys
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import epsball as eb
+from epsball import parts
+from epsball.attacks import driver, fab, problem, square
+from epsball.attacks.attacker import Attacker
+from epsball.attacks.catalogue import MODIFIERS
+from epsball.models import replays, surrogate
+from epsball.models.classifier import Classifier
+from epsball.threat import parse_threat
+
+STEPPED = [f"mim+{name}" for name in MODIFIERS if name not in ("mi", "tr", "admix")]
+STEPPED += ["pgd", "apgd(steps=10)", "fab", "square", "nes(pairs=2)", "cw(steps=12)", "jsma"]
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+
+
+class NoTransfers(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        copied = func is torch.ops.aten._to_copy.default and args[0].device != result.device
+        assert not copied, "a step copies from the host"
+        return result
+
+
+def prepared(name, norm, device):
+    attack, model = eb.parse_attack(name), eb.load(toys.vit().to("cpu" if device == "meta" else device))
+    images, labels = toys.problem(toys.vit(), 3)
+    quick = surrogate.Surrogate(Classifier(model, images, "cpu" if device == "meta" else device), "fp32")
+    model.to(device)
+    quick.refresh()
+    quick.classifier.device = next(model.parameters()).device
+    views = tuple(replace(view, copies=min(view.copies, 2)) for view in attack.objective.views)
+    attack = replace(attack, objective=replace(attack.objective, views=views))
+    norm = norm if norm in attack.search.norms else attack.search.norms[0]
+    attacker = Attacker(quick, attack, parse_threat(4 if norm == "l0" else 0.1, norm))
+    return attack.search, attacker.problem(images.to(device), eb.Goal(labels.to(device)), torch.arange(3))
+
+
+@pytest.mark.parametrize(
+    ("name", "norm"), [(name, "linf") for name in STEPPED] + [(name, "l2") for name in ("pgd", "fab", "square")]
+)
+def test_no_step_waits_for_the_device(name, norm, monkeypatch):
+    """A tensor on the meta device has no values, so any look at one raises, and so does mixing it with the host's."""
+    search, task = prepared(name.replace("+mef", "+mef(samples=2)").replace("+vt", "+vt(samples=1)"), norm, "meta")
+    monkeypatch.setattr(
+        torch, "autocast", lambda *_, **__: torch.enable_grad() if torch.is_grad_enabled() else torch.no_grad()
+    )
+    with torch.no_grad():
+        state = search.step(search.init(task), task, 0)
+        with NoTransfers():
+            assert search.step(state, task, 2 if "apgd" in name else 0).images.is_meta
+
+
+@pytest.mark.parametrize("name", ["apgd", "square(steps=200)", "fab(steps=10)"])
+def test_looking_only_now_and_then_finds_the_same_images(name, monkeypatch):
+    model = toys.cnn().double()
+    images = toys.pictures(16).double()
+    expected = eb.attack(model, images, None, name, eps=0.012)
+    for module in (driver, fab, problem, square):
+        monkeypatch.setattr(module, "reads_at_once", lambda values: False)
+    result = eb.attack(model, images, None, name, eps=0.012)
+    assert 0 < expected.success.sum() < 16
+    assert torch.equal(result.success, expected.success)
+    assert result.queries.sum() > expected.queries.sum()
+
+
+@pytest.mark.parametrize("faithful", [True, False])
+def test_graphs_get_fixed_shapes_and_are_checked(monkeypatch, faithful):
+    shapes = []
+
+    def capture(forward, example):
+        def replay(images):
+            shapes.append((len(example), images.shape == example.shape))
+            return forward(images if faithful else images * 0 + example)
+
+        return replay
+
+    model, images = toys.mixer().double(), toys.pictures(7).double()
+    expected = eb.attack(model, images, None, "dim", steps=60, batch_size=4).images
+    short = eb.attack(model, images, None, "dim", batch_size=4).images
+    monkeypatch.setattr(surrogate, "can_replay", lambda device: True)
+    monkeypatch.setattr(replays, "capture", capture)
+    assert torch.equal(eb.attack(model, images, None, "dim", batch_size=4).images, short)
+    eb.attack(model, images, None, "dim+ma", steps=60, batch_size=4)
+    assert not shapes  # neither a short job nor one with hooks is captured
+    result = eb.attack(model, images, None, "dim", steps=60, batch_size=4)
+    torch.testing.assert_close(result.images, expected)
+    assert shapes == [(4, True)] * (1 + 120 - replays.PASSES_BEFORE_CAPTURE if faithful else 1)
+    assert any("without CUDA graphs" in note for note in result.summary["notes"]) != faithful
+
+
+@needs_cuda
+@pytest.mark.parametrize("name", STEPPED)
+def test_no_step_synchronises_on_cuda(name):
+    search, task = prepared(name, "linf", "cuda")
+    with torch.no_grad():
+        state = search.step(search.init(task), task, 0)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            assert search.step(state, task, 0).images.is_cuda
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+@needs_cuda
+@pytest.mark.parametrize("attack", [eb.Attack(parts.Ascent(80)), "square(steps=200)"])
+def test_cuda_graphs_change_nothing(attack, monkeypatch):
+    model, images = toys.cnn(), toys.pictures(13)
+    replayed = eb.attack(model, images, None, attack, eps=0.01, device="cuda", precision="fp32")
+    monkeypatch.setattr(surrogate, "can_replay", lambda device: False)
+    plain = eb.attack(model, images, None, attack, eps=0.01, device="cuda", precision="fp32")
+    assert not any("CUDA graphs" in note for note in replayed.summary["notes"])
+    assert torch.equal(replayed.success, plain.success)
