@@ -12,6 +12,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -222,6 +223,7 @@ def test_bundled_studies_pass_a_dry_run(cli, name):
 @pytest.mark.parametrize(("name", "published"), [("maxwells-demon", 384), ("adversarial-training", 184)])
 def test_the_full_studies_run_through_on_tiny_models(tmp_path, name, published):
     loaded, data = read_study(name)[0], toys.save_stripes(tmp_path / "data.npz", 6)
+    np.savez(data, **{f"{key}_{split}": array for key, array in np.load(data).items() for split in ("train", "test")})
     models = {key: f"{toys.__file__}:{'mixer' if 'mixer' in key else 'plain'}" for key in loaded.models}
     models |= {"ddpm": toys.save_generator(tmp_path / "generator")} if "ddpm" in models else {}
     changes = {"data": dict.fromkeys(loaded.data, data), "models": models, "limit": 6, "steps": 1, "epochs": 1}
@@ -234,49 +236,33 @@ def test_the_full_studies_run_through_on_tiny_models(tmp_path, name, published):
     assert not any(figure.absence == "not available" for figure in figures)
 
 
-KILLER = """
-import multiprocessing, os, random, signal, sys, time, warnings
-import matplotlib.figure, pyarrow.parquet, torch
-sys.path.insert(0, {tests!r})
-import toys, epsball.report, test_studies
-torch.set_num_threads(1)
-warnings.simplefilter("ignore")
-test_studies.kill_again_and_again(*map(test_studies.Path, sys.argv[1:]))
-"""
-
-
 def kill_again_and_again(path, folder):
     """Forks from a process that has its imports behind it, so that the kills fall on the work."""
-
-    def start(out):
+    torch.set_num_threads(1)
+    study.run(path, folder / "whole")
+    out, dice, finished = folder / "killed", random.Random(0), {}
+    total = len(list(folder.glob("whole/shards/*/*.parquet")))
+    for progress in sorted(dice.randrange(total - 2) for _ in range(20)):
         process = multiprocessing.get_context("fork").Process(target=study.run, args=(path, out))
         process.start()
-        return process
-
-    started, out, dice, finished, kills = time.monotonic(), folder / "killed", random.Random(0), {}, 0
-    start(folder / "whole").join()
-    seconds = time.monotonic() - started
-    while kills < 20:
-        process = start(out)
-        process.join(dice.uniform(0.03, 0.15 + 0.02 * kills) * seconds)
-        if process.exitcode == 0:
-            seconds /= 2  # all is done, so aim at the writing of the reports
-            continue
+        while process.is_alive() and len(list(out.glob("shards/*/*.parquet"))) < progress:
+            time.sleep(0.003)
+        time.sleep(dice.uniform(0, 0.1))
         os.kill(process.pid, signal.SIGKILL)
         process.join()
-        assert process.exitcode in (0, -signal.SIGKILL)
-        kills += process.exitcode != 0
+        assert process.exitcode == -signal.SIGKILL
         for shard in out.glob("shards/*/*.parquet"):
             assert finished.setdefault(shard, shard.stat().st_mtime_ns) == shard.stat().st_mtime_ns
-    start(out).join()
-    assert len(finished) > 10
+    study.run(path, out)
+    assert len(finished) > total / 2
     assert all(shard.stat().st_mtime_ns == written for shard, written in finished.items())
 
 
 @pytest.mark.slow
 def test_twenty_kills_change_nothing(write, tmp_path):
-    program = KILLER.format(tests=str(Path(__file__).parent))
-    subprocess.run([sys.executable, "-c", program, write(CHAIN + TRANSFER), tmp_path], check=True)
+    program = "import sys, test_studies as t; t.kill_again_and_again(*map(t.Path, sys.argv[1:]))"
+    command = [sys.executable, "-W", "ignore", "-c", program, write(CHAIN + TRANSFER), tmp_path]
+    subprocess.run(command, check=True, cwd=Path(__file__).parent, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
     pd.testing.assert_frame_equal(results(tmp_path / "whole"), results(tmp_path / "killed"))
     whole, killed = (
         {path.relative_to(out) for path in out.glob("shards/*/*.parquet")}
