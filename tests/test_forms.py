@@ -24,6 +24,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 import epsball as eb
 from epsball.data.decoding import to_picture
+from epsball.framing import Framing
 
 IMAGES, LABELS = toys.problem(toys.cnn(), 7)
 LEVELS, CNN = (IMAGES * 255).round().byte().numpy(), f"{toys.__file__}:cnn"
@@ -270,3 +271,20 @@ def test_every_picture_format_goes_through_the_command(cli, real, tmp_path):
     pictures = [path for path in (real / "formats").iterdir() if path.suffix.lower() in Image.registered_extensions()]
     assert cli("attack", real / "formats", "--model", CNN, "--size", 32, "--out", tmp_path)[0] == 0
     assert len(list((tmp_path / "images").iterdir())) == len(pictures)
+
+
+def test_a_data_set_of_exact_and_inexact_images_gives_one_type():
+    data = eb.dataset([(IMAGES[0], 0), (IMAGES[1] * 0.77, 1)])
+    assert [data.source.read([row], Framing()).dtype for row in (0, 1)] == [torch.float32] * 2
+
+
+@pytest.mark.parametrize(
+    ("folders", "expected"),
+    [(["0", "10", "2"], [0, 10, 2]), (["n01440764", "n02102040"], [0, 217]), (["Goldfish", "tench"], [1, 0])],
+)
+def test_an_image_folder_gets_the_labels_of_its_path(tmp_path, folders, expected):
+    for name in folders:
+        toys.save(IMAGES[0], tmp_path / name / "a.png")
+    model = eb.load(toys.cnn(1000), class_names=["tench, Tinca", "goldfish, Carassius", *map("c{}".format, range(998))])
+    for data in (tmp_path, torchvision.datasets.ImageFolder(tmp_path)):
+        assert eb.attack(model, data, eps=0, allow_low_accuracy=True).rows.label.tolist() == expected

@@ -12,6 +12,7 @@ import toys
 import epsball as eb
 from epsball import shards, store
 from epsball.attacks.attacker import Attacker
+from epsball.attacks.backward import with_gradient
 
 COLUMNS = ["id", "source", "attack", "target", "prediction", "distance", "queries"]
 
@@ -49,19 +50,25 @@ def test_more_targets_and_attacks_add_only_their_own_work(tmp_path, attacked):
     pd.testing.assert_frame_equal(grown, run([first, second], "dim", out=None))
 
 
-@pytest.mark.parametrize("change", ["weights", "code", "pixels", "label", "eps", "seed", "precision", "own part"])
+@pytest.mark.parametrize(
+    "change", ["weights", "code", "order", "backward", "pixels", "label", "eps", "seed", "precision", "own part"]
+)
 def test_a_changed_input_is_attacked_again(tmp_path, attacked, change):
     class Own(eb.View):
         def __call__(self, images, at):
             return images
 
-    model = toys.Wrapped(toys.cnn())
+    slope = [1.0]
+    inner = toys.Wrapped(toys.cnn(), before=lambda x: with_gradient(x, lambda gradient: gradient * slope[0]))
+    model = toys.Wrapped(inner, after=lambda z: z[:, list(range(10))])
     (images, labels), attack, options = toys.problem(model, 4), eb.parse_attack("pgd"), {"precision": "fp32"}
     attack = attack + Own() if change == "own part" else attack
     eb.attack(model, images, labels, attack, out=tmp_path, **options)
     earlier = (tmp_path / "summary.json").read_text()
-    model.model[1].bias.data[0] += 1e-6 * (change == "weights")
+    inner.model[1].bias.data[0] += 1e-6 * (change == "weights")
     model.before = (lambda x: x.clamp(0, 0.999)) if change == "code" else model.before
+    model.after = (lambda z: z[:, [1, 0, *range(2, 10)]]) if change == "order" else model.after
+    slope[0] = 3.0 if change == "backward" else 1.0
     images[1, 0, 0, 0] = 1 - images[1, 0, 0, 0] if change == "pixels" else images[1, 0, 0, 0]
     labels[1] = (labels[1] + (change == "label")) % 10
     options |= {"eps": {"eps": 0.1}, "seed": {"seed": 1}, "precision": {"precision": "bf16"}}.get(change, {})

@@ -269,3 +269,10 @@ def test_twenty_kills_change_nothing(write, tmp_path):
         for out in (tmp_path / "whole", tmp_path / "killed")
     )
     assert whole == killed
+
+
+def test_a_sweep_over_targets_has_a_folder_for_each_cell_and_marks_an_ensembles_members(write, tmp_path):
+    text = TRANSFER.replace('"cnn",', '"cnn", "cnn+jpeg(quality={q})",').replace('s = "mixer"', 's = "mixer+cnn"')
+    result = study.run(write(text + "sweep = { q = [25, 75] }"), tmp_path / "out")
+    assert not (tmp_path / "out" / "earlier").exists()
+    assert [cell["white_box"] for cell in result.cells[0]["summary"]["cells"][:3]] == [True, False, True]

@@ -9,6 +9,8 @@ from epsball.threat import parse_amount
 
 T = TypeVar("T")
 
+_LARGEST = 10**7
+
 
 def terms(text: str, example: str) -> list[tuple[str, dict[str, str]]]:
     found = []
@@ -22,7 +24,8 @@ def terms(text: str, example: str) -> list[tuple[str, dict[str, str]]]:
 
 def options_of(part: Any) -> dict[str, type]:
     """The settings of a search or part that a string can give, with their types."""
-    kinds = {item.name: (get_args(item.type) or (item.type,))[0] for item in dataclasses.fields(part)}
+    fields = dataclasses.fields(part) if dataclasses.is_dataclass(part) else ()
+    kinds: dict[str, Any] = {item.name: (get_args(item.type) or (item.type,))[0] for item in fields}
     return {name: kind for name, kind in kinds.items() if kind in (int, float, bool, str)}
 
 
@@ -40,5 +43,6 @@ def configured(part: T, name: str, options: dict[str, str]) -> T:
         else:
             number = parse_amount(text, f"{name}'s {key}")
             require(kinds[key] is float or number.is_integer(), f"{name}'s {key} is a whole number, not {text}.")
+            require(number <= _LARGEST, f"{name}'s {key} can be at most {_LARGEST:,}, not {text[:20]}.")
             values[key] = kinds[key](number)
-    return dataclasses.replace(part, **values)  # type: ignore[type-var]
+    return dataclasses.replace(part, **values) if values else part  # type: ignore[type-var]

@@ -19,6 +19,10 @@ class DifferentJob(EpsballError):
     """A folder holds the result of other inputs."""
 
 
+class DiskFull(EpsballError):
+    """No other job can be saved either."""
+
+
 class Unavailable(EpsballError):
     """A model or data set is named correctly, and cannot be downloaded."""
 

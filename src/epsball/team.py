@@ -80,5 +80,5 @@ def teamwork() -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
-        if ours and sys.exception() is None:  # after an error the others may never come
+        if ours and isinstance(sys.exception(), SystemExit | None):  # after an error the others may never come
             processes.destroy_process_group()

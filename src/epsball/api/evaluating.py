@@ -64,7 +64,7 @@ def evaluate(
         job.write_to(out, overwrite, data.path, [loaded])
         job.identify(models=job.models, threats=repr(threats), suite=suite, seed=seed, precision=precision)
         work = Robustness(loaded, data, threats, suite, settings, job.shards, illustrated=out is not None)
-        job.begin(data=work.inputs, behaviour=job.folder and [work.samples.classifier.signature])
+        job.begin(data=work.inputs, behaviour=job.folder and [work.samples.classifier.gradient_signature])
         home, classifier = getattr(images, "device", "cpu"), work.samples.classifier
         kept = torch.empty(len(data) * keep_images, *classifier.example.shape[1:], dtype=classifier.dtype, device=home)
         for positions in work.samples.pools(classifier.batch_size) if keep_images else ():

@@ -14,7 +14,7 @@ import pandas as pd
 from epsball import outputs, store
 from epsball.evaluation.gallery import Example
 from epsball.evaluation.settings import Settings
-from epsball.messages import EpsballError, Messages, collecting, require
+from epsball.messages import DiskFull, Messages, collecting, require
 from epsball.models.model import Model
 from epsball.models.runtime import isolated, pick_device
 from epsball.models.trained import CARD
@@ -122,7 +122,7 @@ def running(kind: str, settings: Settings) -> Iterator[Job]:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
-        raise EpsballError(
+        raise DiskFull(
             f"The disk is full ({error.strerror}). What was finished is kept: free some space, and run this again."
         ) from error
 

@@ -117,7 +117,7 @@ def pool_size(classifier: Classifier, images: int) -> int:
 
     On CPUs it does not depend on the team, so that any number of processes does the same arithmetic.
     """
-    batch_size, on_cpu = classifier.batch_size, classifier.device.type == "cpu"
+    batch_size, on_cpu = classifier.first_batch_size, classifier.device.type == "cpu"
     size = max((2**21 if on_cpu else 2**25) // classifier.example.numel() // batch_size, 1) * batch_size
     return size if on_cpu else min(size, max(math.ceil(images / team().size), 1))
 

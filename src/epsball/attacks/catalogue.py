@@ -2,6 +2,9 @@
 
 import re
 from dataclasses import dataclass, field, replace
+from itertools import count
+from pathlib import Path
+from typing import Any
 
 from epsball.attacks.apgd import Apgd
 from epsball.attacks.ascent import Ascent
@@ -16,7 +19,16 @@ from epsball.attacks.fab import Fab
 from epsball.attacks.jsma import Jsma
 from epsball.attacks.mosaics import BlockShuffle, RandomOperators, StructureInvariance
 from epsball.attacks.nes import Nes
-from epsball.attacks.rules import Compression, FlatRegion, Momentum, Nesterov, TranslationInvariance, VarianceTuning
+from epsball.attacks.objective import Edit, Exits
+from epsball.attacks.rules import (
+    Compression,
+    FlatRegion,
+    Momentum,
+    Nesterov,
+    Rule,
+    TranslationInvariance,
+    VarianceTuning,
+)
 from epsball.attacks.square import Square
 from epsball.attacks.tones import Admix, Colour, Fade, Noise, PatchOut, ScaleInvariance
 from epsball.attacks.universal import Universal
@@ -24,6 +36,7 @@ from epsball.attacks.views import DiverseInputs, DiversityEnsemble, Turn, Zoom
 from epsball.grammar import configured, options_of, terms
 from epsball.losses import CrossEntropy, Dlr, Logit, Margin
 from epsball.messages import require, unknown
+from epsball.user_files import built_from
 
 
 @dataclass(frozen=True)
@@ -104,12 +117,22 @@ PAPER_ATTACKS = tuple(
 """The 24 rows of Table 1 of Lyu et al. (2024)."""
 
 
-def parse_attack(attack: str | Attack) -> Attack:
+FILE_PART = re.compile(r"\+\s*([^+()]+\.py):(\w+)(\([^()]*\))?")
+"""A modifier from the user's own file, as in "mim+parts.py:Blur(radius=2)"."""
+
+
+def parse_attack(attack: str | Attack, home: Path | None = None) -> Attack:
+    """What an attack string stands for. The paths of parts in the user's own files start at `home`."""
     if isinstance(attack, Attack):
         return attack
     require(isinstance(attack, str), f"An attack is a string such as 'mim+ma', or an Attack, not {attack!r}.")
     name = re.sub(r"\s", "", attack).lower()
-    (first, options), *rest = terms(name, "mim+se+ma(keep=0.9)")
+    known, files = dict(MODIFIERS), list(FILE_PART.finditer(attack))
+    numbers = count()
+    text = re.sub(r"\s", "", FILE_PART.sub(lambda found: f"+file-{next(numbers)}{found[3] or ''}", attack)).lower()
+    (first, options), *rest = terms(text, "mim+se+ma(keep=0.9)")
+    for number, found in enumerate(files):
+        known[f"file-{number}"] = built_from((home or Path()) / Path(found[1]).expanduser(), found[2], _as_part)
     if first not in BASES:
         require(first not in MODIFIERS, f"{first} is a modifier. Start with a base attack, as in 'mim+{first}'.")
         raise unknown("attack", first, BASES)
@@ -117,13 +140,20 @@ def parse_attack(attack: str | Attack) -> Attack:
     cascade: dict[str, str] = {key: options.pop(key) for key in ("restarts", "rivals", "passes") if key in options}
     built = configured(base.attack, first, cascade)
     # A base that is named after its modifier passes that modifier's options on, as in bsr(copies=5).
-    passed = options_of(MODIFIERS[first]) if first in base.modifiers else {}
+    own_part = "vt" if first == "vmi" else first
+    passed = options_of(MODIFIERS[own_part]) if own_part in base.modifiers else {}
     own = {key: options.pop(key) for key in passed if key in options}
     built = replace(built, search=configured(built.search, first, options), name=first)
-    modifiers = [*((implied, own if implied == first else {}) for implied in base.modifiers), *rest]
+    modifiers = [*((implied, own if implied == own_part else {}) for implied in base.modifiers), *rest]
     for index, (modifier, options) in enumerate(modifiers):
-        if modifier not in MODIFIERS:
+        if modifier not in known:
             raise unknown("attack modifier", modifier, MODIFIERS)
         require(modifier not in dict(modifiers[:index]), f"{attack!r} has {modifier} twice, counting its base's parts.")
-        built = built.including(configured(MODIFIERS[modifier], modifier, options), modifier)
+        built = built.including(configured(known[modifier], modifier, options), modifier)
     return replace(built, name=name)
+
+
+def _as_part(defined: Any) -> Part:
+    part = defined() if isinstance(defined, type) else defined
+    require(callable(part) or isinstance(part, Edit | Exits | Rule), f"{part!r} is no View, Edit, Rule or loss.")
+    return part  # type: ignore[no-any-return]

@@ -21,8 +21,8 @@ def run(
     model: Annotated[list[str] | None, Option(help="NAME=M for an entry of [models]; may be repeated.")] = None,
     seed: Annotated[list[int] | None, Option(help="In place of the study's seeds; may be repeated.")] = None,
     limit: Annotated[int | None, Option(help="At most this many images in every step, for a trial.")] = None,
-    steps: Annotated[int | None, Option(help="At most this many steps of every attack, for a trial.")] = None,
-    epochs: Annotated[int | None, Option(help="At most this many epochs, for a trial.")] = None,
+    steps: Annotated[int | None, Option(help="In place of every attack's steps, for a trial.")] = None,
+    epochs: Annotated[int | None, Option(help="In place of every training's epochs, for a trial.")] = None,
     device: o.Device = None,
     as_json: o.Json = False,
 ) -> None:

@@ -72,11 +72,15 @@ def _settle_base(data: Dataset, model: ModelClasses) -> int:
 
 def _by_own_names(data: Dataset, model: ModelClasses) -> dict[Label, int]:
     """Data and model may list the same class names in different orders."""
-    ours, theirs = ([_plain(name) for name in names or ()] for names in (data.class_names, model.names))
-    if ours == theirs[: len(ours)] or any(theirs.count(name) != 1 for name in ours):
+    ours, matches = (
+        [_plain(name) for name in data.class_names or ()],
+        _matches(data.class_names or (), model.names or ()),
+    )
+    in_order = ours == [_plain(name) for name in model.names or ()][: len(ours)]
+    if in_order or any(len(numbers) != 1 for numbers in matches.values()):
         return {}
     note("The data's classes are matched to the model's by name.")
-    return {number: theirs.index(name) for number, name in enumerate(ours)}
+    return {number: matches[name][0] for number, name in enumerate(data.class_names or ())}
 
 
 def _by_name(names: list[str], data: Dataset, model: ModelClasses) -> dict[Label, int]:
@@ -94,12 +98,7 @@ def _by_name(names: list[str], data: Dataset, model: ModelClasses) -> dict[Label
             "names. List the model's classes in order, one a line, in a file for --classes.",
         )
         note("The model has no class names, so the data's are numbered in sorted order. --classes gives another.")
-    whole, synonyms = defaultdict(list), defaultdict(list)
-    for number, description in enumerate(known):
-        whole[_plain(description)].append(number)
-        for synonym in set(map(_plain, description.split(","))):
-            synonyms[synonym].append(number)
-    matches = {name: whole.get(_plain(name)) or synonyms.get(_plain(name), []) for name in names}
+    matches = _matches(names, known)
     problems = [
         f"{some_of(found)} match {how}"
         for how, found in (
@@ -110,6 +109,16 @@ def _by_name(names: list[str], data: Dataset, model: ModelClasses) -> dict[Label
     ]
     require(not problems, f"The class names {', and '.join(problems)}. Rename them, or use class numbers.")
     return {name: numbers[0] for name, numbers in matches.items()}
+
+
+def _matches(names: Sequence[str], known: Sequence[str]) -> dict[str, list[int]]:
+    """For each name, the classes that are called that, or else those that have it among their synonyms."""
+    whole, synonyms = defaultdict(list), defaultdict(list)
+    for number, description in enumerate(known):
+        whole[_plain(description)].append(number)
+        for synonym in set(map(_plain, description.split(","))):
+            synonyms[synonym].append(number)
+    return {name: whole.get(_plain(name)) or synonyms.get(_plain(name), []) for name in names}
 
 
 def _plain(name: str) -> str:

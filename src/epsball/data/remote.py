@@ -4,9 +4,12 @@ import os
 import re
 import shutil
 import tempfile
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock
 
 from epsball.data.arrays import from_arrays
 from epsball.data.dataset import Dataset
@@ -59,6 +62,12 @@ def _cache() -> Path:
     return Path(os.environ.get("EPSBALL_DATA", Path(torch.hub.get_dir()).parent / "datasets"))
 
 
+def _cache_lock() -> FileLock:
+    """The processes of a team all ask for the same data at once."""
+    _cache().mkdir(parents=True, exist_ok=True)
+    return FileLock(_cache() / ".lock")
+
+
 def _torchvision(name: str) -> Any:
     import torchvision
 
@@ -70,9 +79,8 @@ def _unpack(name: str, archive: Path) -> None:
 
     whole = utils.check_integrity(archive, _torchvision(name).tgz_md5)
     require(whole, f"{archive} is not the official archive, or is cut short. Download it again.")
-    if not (_cache() / _CIFAR_FILES[name][0]).is_dir():
-        _cache().mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=_cache()) as scratch:
+    with _cache_lock(), tempfile.TemporaryDirectory(dir=_cache()) as scratch:
+        if not (_cache() / _CIFAR_FILES[name][0]).is_dir():
             utils.extract_archive(archive, scratch)
             shutil.move(Path(scratch, _CIFAR_FILES[name][0]), _cache())
 
@@ -81,7 +89,8 @@ def _official(name: str, root: Path, path: Path, split: str | None, preferred: s
     """torchvision unpickles CIFAR's files only if their checksums are the official ones."""
     train = choose_split({"test": False, "train": True}, split, preferred)
     try:
-        loaded = _torchvision(name)(root, train=train, download=download)
+        with _cache_lock() if download else nullcontext():
+            loaded = _torchvision(name)(root, train=train, download=download)
     except (RuntimeError, OSError) as error:
         if not download:
             raise EpsballError(f"{path} does not hold the official files of {name}. Download them again.") from error

@@ -1,5 +1,6 @@
 """A torch Dataset or DataLoader, or a list of pictures that may differ in size."""
 
+import re
 import tempfile
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -29,7 +30,7 @@ class Spool:
         weakref.finalize(self, self._file.close)
         self._starts: list[int] = []
         self._shapes: set[torch.Size] = set()
-        self._has_pictures, self._stamp = False, ""
+        self._has_pictures, self._has_floats, self._stamp = False, False, ""
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -42,6 +43,7 @@ class Spool:
         else:
             raise EpsballError(f"An image is a tensor, an array or a PIL image, not {type(image).__name__}.")
         self._starts.append(self._file.seek(0, 2))
+        self._has_floats |= pixels.is_floating_point()
         self._shapes.add(pixels.shape)
         self._stamp = digest(self._stamp, pixels)
         np.save(self._file, pixels.numpy())
@@ -53,7 +55,7 @@ class Spool:
             self._file.seek(self._starts[row])
             image = torch.from_numpy(np.load(self._file))
             images.append(framed(image, framing) if self._has_pictures or len(self._shapes) > 1 else image)
-        if len({image.dtype for image in images}) > 1:
+        if self._has_floats:  # whichever rows these are, every read must give one type
             images = [image / 255 if image.dtype == torch.uint8 else image for image in images]
         return stacked(images, [f"image {row}" for row in rows])
 
@@ -78,8 +80,12 @@ def from_stream(stream: Any, most: int | None) -> Dataset:
                 labels += [label] if isinstance(label, str) else whole_numbers(label, 1, "data set's labels")
     require(len(spool) > 0, "The data set has no images.")
     require(len(labels) in (0, len(spool)), "Some of the data set's images have a label, and others have none.")
-    rows = range(len(spool))
-    return Dataset(spool, [str(row) for row in rows], rows, labels or None, class_names=_class_names(stream))
+    rows, names = range(len(spool)), _class_names(stream)
+    # ImageFolder numbers its folders in sorted order, even where their names are the classes' real numbers or ids.
+    numbers, ids = (names and all(re.fullmatch(form, name) for name in names) for form in ("[0-9]+", "n[0-9]{8}"))
+    if names and (numbers or ids) and all(isinstance(label, int) and 0 <= label < len(names) for label in labels):
+        labels, names = [(int if numbers else str)(names[int(label)]) for label in labels], None
+    return Dataset(spool, [str(row) for row in rows], rows, labels or None, class_names=names)
 
 
 def _examples(stream: Any) -> Iterator[tuple[Any, Any]]:

@@ -27,7 +27,7 @@ def table_for(attacker: Attacker, shards: Shards, kind: str) -> Table:
         return Table()
     surrogate, attack = attacker.surrogate, describe(attacker.attack) | {"name": None}
     settings = (attacker.threat, attacker.seed, attacker.white_box, attacker.rounds, surrogate.dtype)
-    return shards.table(kind, surrogate.classifier.signature, attack, *settings)
+    return shards.table(kind, surrogate.classifier.gradient_signature, attack, *settings)
 
 
 @dataclass(frozen=True)

@@ -84,10 +84,8 @@ class Transfer:
         self._labels = self._clean[first] if self._samples.labels is None else self._samples.labels
         self._positions = self._positions_to_attack()
         aims = {source: self._aims(source) for source in plan.sources}
-        self.inputs = digest(
-            self._hashes, self._samples.labels, self._samples.targets if plan.aim is not None else None
-        )
-        """A hash of the pixels and labels."""
+        self.inputs = digest(self._hashes, self._labels, self._positions, plan.aim is None or self._samples.targets)
+        """A hash of the pixels, the labels, and which images count."""
         fit = Fitter(self._samples, self._labels, plan.heads, shards, self._hashes)
         self._lines = [
             Line(source, fit(one, aims[source]), aims[source], shards, self._judges) for source, one in attackers
@@ -103,7 +101,8 @@ class Transfer:
 
     @property
     def signatures(self) -> list[str]:
-        return [classifier.signature for classifier in self._classifiers.values()]
+        judges = [classifier.signature for classifier in self._classifiers.values()]
+        return judges + [self._classifiers[source].gradient_signature for source in self._plan.sources]
 
     def run(self, sink: Sink | None = None) -> tuple[pd.DataFrame, dict[str, Any]]:
         """One row per image and cell, and the summary."""
@@ -228,7 +227,7 @@ class Transfer:
                     "seconds": round(float(group.seconds.sum()), 3),
                     "passes": float(group.queries.mean()) if len(group) else 0,
                 }
-                white_box = {"white_box": target is line.source}
+                white_box = {"white_box": _is_part_of(target, line.source)}
                 cells.append(dict(zip(CELL, key, strict=True)) | cell_rates(group) | white_box | cost)
         return {
             "images": len(self._positions),
@@ -239,3 +238,9 @@ class Transfer:
             "attacks": [{"source": line.source.name} | describe(line.attacker.attack) for line in self._lines],
             **provenance(self._plan.threat, self._settings, self._lines[0].attacker.surrogate),
         }
+
+
+def _is_part_of(target: Model, source: Model) -> bool:
+    """Whether the attack saw this very model, alone or in an ensemble."""
+    seen = (one for one in source.modules() if isinstance(one, Model))
+    return any(one.network is target.network and one.defences == target.defences for one in seen)

@@ -1,8 +1,8 @@
 """The unmodified model, whose fp32 answer is every verdict."""
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cached_property
 from itertools import chain
 from typing import TypeVar
@@ -25,6 +25,7 @@ from epsball.models.runtime import (
     unless_out_of_memory,
 )
 from epsball.models.trace import Trace, Unsquash
+from epsball.rows import reads_at_once
 from epsball.shards import digest
 
 T = TypeVar("T")
@@ -84,7 +85,7 @@ class Classifier:
         self.activations, self.attentions = trace.activations, trace.attentions
         self.classes = max(2, scores.shape[1])
         fitting = _VALUES_PER_PASS.get(self.device.type, 2**24) / max(trace.widest, self.example.numel())
-        self.batch_size = batch_size or min(max(2 ** int(math.log2(fitting)), 4), 512)
+        self.batch_size = self.first_batch_size = batch_size or min(max(2 ** int(math.log2(fitting)), 4), 512)
 
         drew = self.device.type != "cpu" or not torch.equal(random_state, torch.get_rng_state())
         self.probabilities = self._are_probabilities(scores)
@@ -113,16 +114,29 @@ class Classifier:
 
     @cached_property
     def signature(self) -> str:
-        """A hash of the weights, of the operations in a pass, and of an answer. It sees changes to a model's code."""
-        probe, trace = (
-            torch.arange(self.example.numel()).mul(0.618).frac().view_as(self.example).to(self.example),
-            Trace(),
-        )
-        with torch.no_grad(), torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+        """A hash of the weights, of the operations in a pass, and of its answers. It sees changes to a model's code."""
+        trace = Trace()
+        with torch.no_grad(), self._probing() as probes:
+            top = self.logits(probes, trace).topk(2)
+        answers = [f"{value:.3g}" for value in top.values.flatten().tolist()], top.indices.tolist()
+        return digest(self.model.fingerprint(), trace.operations, answers, self.random)
+
+    @cached_property
+    def gradient_signature(self) -> str:
+        """It also sees a change to the backward pass alone."""
+        size = None
+        with torch.enable_grad(), self._probing() as probes, suppress(RuntimeError):  # there may be no gradient
+            probe = probes[:1].requires_grad_()
+            size = f"{float(torch.autograd.grad(self.exact_logits(probe).max(), probe)[0].abs().sum()):.2g}"
+        return digest(self.signature, size)
+
+    @contextmanager
+    def _probing(self) -> Iterator[Tensor]:
+        """Two fixed images, and fixed draws for a random model."""
+        values = torch.arange(2 * self.example.numel(), dtype=torch.float64).mul(0.618034).frac()
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
             seed_models(0, self.device)
-            logits = self.logits(probe, trace)
-        answer = [f"{value:.3g}" for value in logits[0].topk(2).values.tolist()]
-        return digest(self.model.fingerprint(), trace.operations, answer, self.random)
+            yield values.view(2, *self.example.shape[1:]).pow_(torch.tensor([1, 3]).view(2, 1, 1, 1)).to(self.example)
 
     def logits(self, images: Tensor, *modes: AbstractContextManager[object]) -> Tensor:
         """One pass under the given modes. Probabilities become logits, and a single logit becomes two."""
@@ -154,7 +168,8 @@ class Classifier:
 
     def _vote(self, images: Tensor) -> Tensor:
         if not self.random:
-            return self.exact_logits(images)
+            known = reads_at_once(images) and torch.equal(images, self.example)  # as in a job of one image
+            return self.example_logits if known else self.exact_logits(images)
         answers = torch.stack([self.exact_logits(images).argmax(1) for _ in range(VOTES)])
         return (answers[..., None] == torch.arange(self.classes, device=self.device)).to(self.dtype).mean(0)
 

@@ -108,6 +108,9 @@ class Convolution(Frozen):
         # Interleaving phases wastes some arithmetic, which pays only where oneDNN has too few channels to vectorise.
         if shape.groups == 1 and shape.dilation == (1, 1) and (shape.stride == (1, 1) or input_shape[1] < 16):
             return self._backward_by_phases(gradient, input_shape)
+        within = all(pad < size for pad, size in zip(shape.padding, self.weight.shape[2:], strict=True))
+        if shape.groups == input_shape[1] == len(self.weight) and shape.dilation == (1, 1) and within:
+            return self._backward_depthwise(gradient, input_shape)
         inputs = torch.empty(input_shape, dtype=gradient.dtype, memory_format=torch.channels_last)
         result: Tensor = torch.ops.aten.convolution_backward(
             *(_channels_last(gradient), inputs, self._channels_last_weight, None),
@@ -127,6 +130,23 @@ class Convolution(Frozen):
         top, left = top - skipped_rows * down, left - skipped_columns * across
         edges = (-left, width + left - result.shape[3], -top, height + top - result.shape[2])
         return F.pad(result, edges) if any(edges) else result
+
+    def _backward_depthwise(self, gradient: Tensor, input_shape: torch.Size) -> Tensor:
+        """oneDNN's own is several times slower than its forward pass, even on a gradient spread out with zeros."""
+        shape = self.geometry
+        if shape.stride != (1, 1):
+            sizes = zip(input_shape[2:], shape.padding, self.weight.shape[2:], strict=True)
+            rows, columns = (side + 2 * pad - kernel + 1 for side, pad, kernel in sizes)
+            spread = gradient.new_zeros(len(gradient), rows, columns, gradient.shape[1]).permute(0, 3, 1, 2)
+            spread[:, :, :: shape.stride[0], :: shape.stride[1]] = gradient
+            gradient = spread
+        return self._mirrored.forward(gradient)
+
+    @cached_property
+    def _mirrored(self) -> "Convolution":
+        (top, left), (height, width) = self.geometry.padding, self.weight.shape[2:]
+        geometry = Geometry(padding=(height - 1 - top, width - 1 - left), groups=self.geometry.groups)
+        return Convolution(self.weight.flip(2, 3), None, geometry)
 
     @cached_property
     def _adjoint(self) -> tuple["Convolution", Pair]:

@@ -1,10 +1,8 @@
 """`load`: every way of naming a model."""
 
 import dataclasses
-import importlib.util
 import os
 import re
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from os import PathLike
 from pathlib import Path
@@ -14,12 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from epsball.framing import Framing, Size, parse_size
-from epsball.messages import EpsballError, Unavailable, first_line, note, require, unknown, warn
+from epsball.messages import EpsballError, Unavailable, first_line, note, require, warn
 from epsball.models import architectures, trained, zoos
 from epsball.models.blocks import find_blocks
 from epsball.models.checkpoints import State, load_weights, read_weights
 from epsball.models.model import Ensemble, Model, Statistic
 from epsball.models.names import python_file, split_name, split_weights
+from epsball.user_files import built_from
 
 ModelLike = str | PathLike[str] | Callable[[Tensor], Any]
 
@@ -193,23 +192,7 @@ def _by_name(name: str, weights: State | None) -> Model:
 
 
 def _from_file(path: Path, function: str) -> Model:
-    spec = importlib.util.spec_from_file_location(f"epsball_user_{path.stem}", path)
-    if spec is None or spec.loader is None:
-        raise EpsballError(f"There is no Python file at {path}.")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, folder := str(path.resolve().parent))  # so that it can import its neighbours
-    try:
-        spec.loader.exec_module(module)
-        if not hasattr(module, function):
-            own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == spec.name]
-            raise unknown(f"function in {path.name}", function, own)
-        built = getattr(module, function)()
-    except EpsballError:
-        raise
-    except Exception as error:
-        raise EpsballError(f"{path}:{function} failed with {type(error).__name__}: {first_line(error)}") from error
-    finally:
-        sys.path.remove(folder)
+    built = built_from(path, function, lambda build: build())
     model = _wrapped(built, function, normalised=False)
     model.name, model.origin = function, f"{path.resolve()}:{function}"
     model.new_heads = []

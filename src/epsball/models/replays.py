@@ -66,11 +66,14 @@ def can_replay(device: torch.device) -> bool:
 
 
 def capture(forward: Forward, example: Tensor) -> Forward:
-    with torch.cuda.device(example.device):
+    with torch.cuda.stream(torch.cuda.current_stream(example.device)):  # a failed capture would leave its own on
         mode = torch.cuda.get_sync_debug_mode()
         torch.cuda.set_sync_debug_mode("error")  # a model that waits for the GPU must fail here, not while capturing
         try:
-            forward(example)
+            logits = forward(example)
+            if example.requires_grad:
+                torch.autograd.grad(logits.sum(), example)
+            del logits  # a graph from this stream must not outlive the start of the capture
         finally:
             torch.cuda.set_sync_debug_mode(mode)
         if example.requires_grad:

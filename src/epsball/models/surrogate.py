@@ -1,7 +1,7 @@
 """The fast stand-in that attacks take their gradients from."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -32,6 +32,7 @@ class Surrogate:
         """`place` is its index among the members of an ensemble."""
         self.samples = _PASSES_PER_RANDOM_GRADIENT if classifier.random else 1
         self._bridged = False
+        self._trial: tuple[Tensor, Tensor] | None = None
         self._members = tuple(Surrogate(one, precision, index) for index, one in enumerate(classifier.members))
         self._routes: tuple[Routes, ...] = ()
         steady = not classifier.random and not classifier.model.defences and can_replay(classifier.device)
@@ -49,7 +50,7 @@ class Surrogate:
             if self._is_faithful():
                 return
             note(f"{classifier.model.name} gives other answers on the tuned {dtype} path, so that is not used.")
-        self.dtype, self._routes = classifier.dtype, ()
+        self.dtype, self._routes, self._trial = classifier.dtype, (), None
 
     def __call__(self, images: Tensor) -> Tensor:
         """Full-precision logits from one pass."""
@@ -74,8 +75,10 @@ class Surrogate:
     def refresh(self) -> None:
         """Takes up the model's current weights."""
         for member in self.members:
-            for cache in (*member._routes, *filter(None, [member._replays])):
-                cache.forget()
+            for routes in member._routes:
+                routes.forget()
+            if member._replays is not None:
+                member._replays.forget()
 
     @cached_property
     def blocks(self) -> Blocks:
@@ -102,20 +105,29 @@ class Surrogate:
         return self._bridged or gradient is not None
 
     def _gradient_at(self, example: Tensor) -> Tensor | None:
-        images = example.clone().requires_grad_()
         try:
             with torch.enable_grad():
-                top = self(images).topk(2).values
+                (images, logits), self._trial = self._trial or self._recorded(example), None
+                top = logits.topk(2).values
                 return torch.autograd.grad((top[:, 0] - top[:, 1]).sum(), images)[0]
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise
             return None
 
+    def _recorded(self, example: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.enable_grad():
+            images = example.clone().requires_grad_()
+            return images, self(images)
+
     def _is_faithful(self) -> bool:
+        """Its pass also serves `differentiable`, which counts in a job of a few images."""
+        self._trial = None
         try:
+            with suppress(RuntimeError):
+                self._trial = self._recorded(self.classifier.example)
             with torch.no_grad():
-                logits = self(self.classifier.example)
+                logits = self._trial[1].detach() if self._trial else self(self.classifier.example)
         except (RuntimeError, TypeError):
             return False
         tolerance = 1e-3 if self.dtype == torch.float32 else _LOW_PRECISION_TOLERANCE

@@ -67,7 +67,9 @@ class Trace(TorchFunctionMode):
         result = func(*args, **kwargs)
         if next(_tensors(result), None) is not None:  # asking for a shape is no use of the values
             self._uses.update(id(tensor) for tensor in _tensors((args, tuple(kwargs.values()))))
-        plain = (value for value in (*args, *kwargs.values()) if isinstance(value, int | float | str))
+        plain = (
+            value for value in _leaves((args, tuple(kwargs.values()))) if isinstance(value, int | float | str | slice)
+        )
         self.operations.append((getattr(func, "__name__", ""), *plain))
         self.activations += activation_of(func, args, kwargs) is not None
         fused = func in (F.scaled_dot_product_attention, F.multi_head_attention_forward)
@@ -93,12 +95,16 @@ class Trace(TorchFunctionMode):
         return found
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, tuple | list):
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple | list):
         for item in value:
-            yield from _tensors(item)
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    return (leaf for leaf in _leaves(value) if isinstance(leaf, Tensor))
 
 
 class Unsquash(TorchFunctionMode):

@@ -18,7 +18,7 @@ MOST_CELLS = 10_000
 
 _REFERENCE = re.compile(r"(?:^|(?<=\+))@([\w.-]+)(?:/([^+]+))?")
 _MADE_BY = {"heads": "heads"} | dict.fromkeys(MODEL_KEYS, "train") | dict.fromkeys(DATA_KEYS, "generate")
-_MAY_GROW = ("sources", "targets", "attacks", "count")
+_MAY_GROW = ("sources", "targets", "attacks")
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,12 @@ class Cell:
     def folder(self) -> str:
         """Named after the cell's settings, so that an edited study never writes over an earlier cell."""
         settings = {key: texts(value) for key, value in sorted(self.options.items()) if key not in _MAY_GROW}
-        grown = [self.varied.get("count"), self.options.get("attacks") if self.varied else None]
-        return f"cells/{self.step}/{digest(self.kind, settings, grown)[:10]}-seed{self.seed}"
+        swept = {key: value for key, value in self.varied.items() if key not in self.options}
+        return f"cells/{self.step}/{digest(self.kind, settings, swept)[:10]}-seed{self.seed}"
+
+    @property
+    def attacks(self) -> list[str]:
+        return self.options.get("attacks") or ([self.options["attack"]] if "attack" in self.options else [])
 
     def named(self, *keys: str) -> list[Named]:
         values = (self.options.get(key, []) for key in keys)

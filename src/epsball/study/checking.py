@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from epsball.attacks.attack import Attack
-from epsball.attacks.catalogue import parse_attack
+from epsball.attacks.catalogue import FILE_PART, parse_attack
 from epsball.messages import EpsballError, Unavailable, note, require, silenced, unknown
 from epsball.models.loading import check_name
 from epsball.models.names import python_file, split_name
@@ -61,17 +61,19 @@ def _count(named: Named, cell: Cell, key: str, resources: Resources, strict: boo
 
 
 def attacks_of(cell: Cell) -> list[Attack]:
-    names = cell.options.get("attacks") or ([cell.options["attack"]] if "attack" in cell.options else [])
+    """Without any parts from the user's own files, which are not run yet."""
     size = cell.options.get("step_size") and parse_amount(cell.options["step_size"], "The step size")
-    return [
-        parse_attack(name).with_steps(cell.options.get("steps"), size, cell.options.get("passes")) for name in names
-    ]
+    attacks = (parse_attack(FILE_PART.sub("", name)) for name in cell.attacks)
+    return [attack.with_steps(cell.options.get("steps"), size, cell.options.get("passes")) for attack in attacks]
 
 
 def _check_options(cell: Cell, resources: Resources) -> None:
     options = cell.options
     with inside(cell.kind, cell.step, "attacks" if cell.kind == "transfer" else "attack"):
         attacks = attacks_of(cell)
+        for file in (resources.path(found[1]) for name in cell.attacks for found in FILE_PART.finditer(name)):
+            require(file.is_file(), f"There is no Python file at {file}.")
+            note(f"This study runs the Python file {file}.")
     with inside(cell.kind, cell.step, "eps"):
         budgets = options.get("eps") if isinstance(options.get("eps"), list) else [options.get("eps")]
         threats = [parse_threat(eps, options.get("norm", "linf")) for eps in budgets or ()]

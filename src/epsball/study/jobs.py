@@ -39,6 +39,8 @@ def run_cell(
         options["images" if key == "data" else key] = resources.data(options.pop(key), cell, key)
     if "heads" in options:  # those of a source that is not to be had are not needed
         options["heads"] = [resources.heads(one) for one in options["heads"] if one.text not in resources.missing]
+    if attacks := [api.parse_attack(name, resources.path(".")) for name in cell.attacks]:
+        options |= {"attacks": attacks} if cell.kind == "transfer" else {"attack": attacks[0]}
     if (aim := options.pop("aim", None)) is not None:
         options["targets" if cell.kind == "attack" else "aim"] = int(aim) if aim.isdecimal() else aim
     if cell.kind == "generate":

@@ -12,7 +12,7 @@ import pandas as pd
 from epsball import store
 from epsball.api.jobs import Result, running, sharing_shards
 from epsball.evaluation.settings import Settings
-from epsball.messages import DifferentJob, EpsballError, Unavailable, logger, require, unknown, warn
+from epsball.messages import DifferentJob, DiskFull, EpsballError, Unavailable, logger, require, unknown, warn
 from epsball.models.names import python_file
 from epsball.models.runtime import Device
 from epsball.shards import Shards
@@ -22,7 +22,17 @@ from epsball.study.estimate import Estimator
 from epsball.study.jobs import run_cell
 from epsball.study.reading import read_study
 from epsball.study.resources import Resources
-from epsball.study.schema import MODEL_KEYS, DataEntry, ModelEntry, Study
+from epsball.study.schema import (
+    MODEL_KEYS,
+    AttackingStep,
+    DataEntry,
+    DataStep,
+    Generate,
+    ModelEntry,
+    Step,
+    Study,
+    Train,
+)
 from epsball.team import team
 
 StudyName = str | os.PathLike[str]
@@ -59,8 +69,8 @@ def dry_run(study: StudyName, *, device: Device = None, **changes: Any) -> dict[
 def run(study: StudyName, out: str | os.PathLike[str], *, device: Device = None, **changes: Any) -> Result:
     """Runs a study file or a bundled study. Running it again does only what is missing.
 
-    `data` and `models` map names in the study to other paths and models. `limit`, `steps` and `epochs` cap those
-    options in every step, and `seeds` replaces the study's. A cell that cannot be run is recorded with its reason.
+    `data` and `models` map names in the study to other paths and models. `limit` caps every step's images, and `steps`,
+    `epochs` and `seeds` replace the study's. A cell that cannot be run is recorded with its reason.
     """
     folder = Path(out).expanduser()
     with running("study", Settings(device=device)) as job:
@@ -114,18 +124,26 @@ def _prepared(
     study.data |= {key: DataEntry(path=str(path)) for key, path in (data or {}).items()}
     study.models |= {key: ModelEntry(model=str(model)) for key, model in (models or {}).items()}
     study.seeds = seeds or study.seeds
-    caps = dict.fromkeys(("limit", "test_limit", "count"), limit) | {"steps": steps, "epochs": epochs}
-    for kind, step in study.steps():
-        for key, cap in caps.items():
-            require(cap is None or cap >= 1, f"--{key} must be at least 1, not {cap}.")
-            fixed = key == "steps" and (kind == "generate" or getattr(step, "passes", None))
-            if cap is not None and hasattr(step, key) and not fixed:
-                setattr(step, key, [min(value, cap) for value in getattr(step, key) or [cap]])
-        if limit is not None and kind == "train":
-            step.validation = None  # type: ignore[attr-defined]
+    for option, value in {"limit": limit, "steps": steps, "epochs": epochs}.items():
+        require(value is None or value >= 1, f"--{option} must be at least 1, not {value}.")
+    for _, step in study.steps():
+        _shorten(step, limit, steps, epochs)
     cells = expand(study)
     check(study, cells, resources)
     return study, cells, resources
+
+
+def _shorten(step: Step, limit: int | None, steps: int | None, epochs: int | None) -> None:
+    if limit and isinstance(step, Generate):
+        step.count = [min(count_, limit) for count_ in step.count]
+    if limit and isinstance(step, DataStep):
+        step.limit = [min(one, limit) for one in step.limit or [limit]]
+    if steps and (isinstance(step, Train) or (isinstance(step, AttackingStep) and not step.passes)):
+        step.steps = [steps]
+    if isinstance(step, Train):
+        step.epochs = [epochs] if epochs else step.epochs
+        if limit:
+            step.test_limit, step.validation = [min(one, limit) for one in step.test_limit or [1000]], None
 
 
 def _described(cell: Cell) -> dict[str, Any]:
@@ -151,7 +169,7 @@ def _attempt(
             summary, rows = run_cell(cell, resources, out / cell.folder, shards, device, absent)
     except EpsballError as error:
         unavailable = isinstance(error, Unavailable)
-        if not unavailable and (isinstance(error.__cause__, OSError) or team().size > 1):
+        if not unavailable and (isinstance(error, DiskFull) or team().size > 1):
             raise  # a full disk would fail every cell, and the other processes may not have met this error
         resources.missing[f"@{cell.folder}"] = f"{cell.name} was not run."
         warn(f"{cell.name} was not run: {error}")

@@ -14,7 +14,7 @@ from epsball.evaluation.samples import Samples
 from epsball.framing import Framing
 from epsball.messages import EpsballError, note, require, silenced
 from epsball.models.classifier import Classifier
-from epsball.models.model import Model
+from epsball.models.model import Ensemble, Model
 from epsball.models.trained import replace_head
 from epsball.stats import chance_of_at_least
 
@@ -31,6 +31,8 @@ class Adapted:
 
 def adapt(original: Model, data: Dataset, device: torch.device) -> Adapted:
     require(data.labels is not None, "Training needs labels: class folders, a label table, or a label column.")
+    plain = not original.defences and not isinstance(original.network, Ensemble)
+    require(plain, "Train one model with no defence. Ensembles and defences can be added to its folder afterwards.")
     model = private_copy(original).to(device).eval()
     if not any(parameter.requires_grad for parameter in model.parameters()):
         model.requires_grad_()

@@ -100,7 +100,11 @@ class Learner:
             losses = phase.loss(partial(self._pass, surrogate), select(batch, rows))
             losses, weights = losses if isinstance(losses, tuple) else (losses, torch.ones_like(losses))
             require(losses.requires_grad, f"No gradient reaches the weights of {surrogate.classifier.model.name}.")
-            (total := losses @ weights).backward()
+            total, finished = losses @ weights, False
+            with unless_out_of_memory() if self._accelerator else nullcontext():
+                total.backward()
+                finished = True
+            require(finished, "Memory ran out while the processes were sharing gradients. Lower --batch-size.")
         return torch.stack([total.detach(), weights.sum()])
 
 
