@@ -121,8 +121,15 @@ def test_mistakes_are_found_before_any_work(write, tmp_path, old, new, message):
 def test_a_file_as_an_editor_saves_it_gives_the_same_cells(write, tmp_path):
     clean = study.dry_run(write(TRANSFER))["cells"]
     toys.save_stripes(tmp_path / "données" / "a.npz", 27)
-    head = "\ufeff# My study\n\n" + HEAD.replace('"stripes.npz"', "'données\\a.npz'").replace("[models]", "[ Models ]")
-    text = TRANSFER.replace("[[transfer]]", "[[Transfer]]").replace("steps", "  STEPS ").replace('"mixer"', '" mixer "')
+    head = "\ufeff# My study\n\n" + HEAD.replace('"stripes.npz"', "'donne\u0301es\\a.npz'").replace(
+        "[models]", "[ Models ]"
+    )
+    text = (
+        TRANSFER.replace("[[transfer]]", "[[Transfer]]")
+        .replace("steps", "  STEPS ")
+        .replace('"mixer"', '" mixer "')
+        .replace("= 2", '= "2"')
+    )
     messy = study.dry_run(write(text.replace("\n", "\r\n"), head))["cells"]
     assert [cell | {"seconds": 0} for cell in messy] == [cell | {"seconds": 0} for cell in clean]
 

@@ -6,6 +6,11 @@ from pathlib import Path
 from epsball.messages import EpsballError
 from epsball.team import team
 
+RESULT_MARKER = "epsball-job.json"
+"""Marks a folder of results, which may lie inside a folder of data without being part of it."""
+CARD = "model.json"
+"""Marks a folder that holds a trained model."""
+
 
 def write_atomically(path: Path, content: bytes | memoryview) -> None:
     scratch = path.with_name(f".{path.name}.{team().rank}.unfinished")

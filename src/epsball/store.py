@@ -9,10 +9,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from epsball.data.folders import RESULT_MARKER
-from epsball.files import write_atomically
+from epsball.files import CARD, RESULT_MARKER, write_atomically
 from epsball.messages import DifferentJob, EpsballError, note, require, some_of
-from epsball.models.trained import CARD
 
 FORMAT_VERSION = 1
 SCRATCH, SHARDS = ".unfinished", "shards"

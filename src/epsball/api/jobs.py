@@ -14,10 +14,10 @@ import pandas as pd
 from epsball import outputs, store
 from epsball.evaluation.gallery import Example
 from epsball.evaluation.settings import Settings
+from epsball.files import CARD
 from epsball.messages import DiskFull, Messages, collecting, require
 from epsball.models.model import Model
 from epsball.models.runtime import isolated, pick_device
-from epsball.models.trained import CARD
 from epsball.shards import Shards
 from epsball.team import team
 

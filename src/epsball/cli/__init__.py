@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from epsball.cli import attacking, demo, evaluating, listing, studies, terminal, training
+from epsball.cli import attacking, demo, evaluating, listing, options, studies, terminal, training
 from epsball.messages import EpsballError, first_line
 from epsball.team import teamwork
 
@@ -16,15 +16,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(demo.demo)
-app.command()(evaluating.evaluate)
-app.command()(attacking.attack)
-app.command()(attacking.transfer)
-app.command()(training.train)
-app.command()(training.generate)
-app.command()(attacking.fit_heads)
-app.command()(studies.run)
-app.command()(studies.report)
+for command in (
+    *(demo.demo, evaluating.evaluate, attacking.attack, attacking.transfer, training.train, training.generate),
+    *(attacking.fit_heads, studies.run, studies.report),
+):
+    app.command()(options.grouped(command))
 app.command("list")(listing.list_)
 
 

@@ -10,8 +10,8 @@ from epsball.cli import options as o
 from epsball.cli.terminal import print_result
 
 SOURCE = "deit_tiny_patch16_224.fb_in1k"
-TARGETS = ("resnet18.a1_in1k", "mobilenetv2_100.ra_in1k", SOURCE)
-ATTACKS = ("bim", "mim", "mim+ma", "mim+se+ma")
+TARGETS = ("resnet50.a1_in1k", "mobilenetv2_100.ra_in1k", SOURCE)
+ATTACKS = ("bim", "mim", "mim+ma", "auto")
 
 
 def demo(
@@ -21,5 +21,5 @@ def demo(
 ) -> None:
     """Attack a few bundled photographs on one small model, and see whether that fools two others."""
     photos = Path(__file__).parent / "photos"
-    result = eb.transfer(SOURCE, TARGETS, photos, attacks=ATTACKS, steps=20, device=device, out=out, overwrite=True)
+    result = eb.transfer(SOURCE, TARGETS, photos, attacks=ATTACKS, passes=20, device=device, out=out, overwrite=True)
     print_result(result.summary, out, as_json)

@@ -1,14 +1,21 @@
-"""Options that several commands share."""
+"""Options that several commands share. A command takes a whole group of them as one dataclass."""
 
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+import epsball as eb
 from epsball.files import read_text
 from epsball.messages import EpsballError
 
 if TYPE_CHECKING:
+    from epsball.data.dataset import Dataset
     from epsball.models.model import Model
 
 MODEL = (
@@ -16,66 +23,103 @@ MODEL = (
     "A+B is an ensemble, and A+jpeg, A+bits and A+resize are defended."
 )
 
-Data = Annotated[
-    str, Argument(help="An image, a folder, a label table, Parquet, .npz, a Hub data set, cifar10, cifar100 or mnist.")
-]
-Labels = Annotated[Path | None, Option(help="A table with an image column and a label column.")]
-LabelBase = Annotated[int | None, Option(help="Whether numeric labels count from 0 or 1. Default: found by trying.")]
-Split = Annotated[str | None, Option(help="The split to read, such as train. Default: test.")]
-Skip = Annotated[int, Option(help="Leave out this many images at the start.")]
-Limit = Annotated[int | None, Option(help="Use at most this many images.")]
-
 ModelName = Annotated[str, Option("--model", help=MODEL)]
-Weights = Annotated[Path | None, Option(help="A checkpoint to load into the model.")]
-Mean = Annotated[str | None, Option(help="The model's normalisation, such as 0.485,0.456,0.406.")]
-Std = Annotated[str | None, Option(help="The model's normalisation, such as 0.229,0.224,0.225.")]
-Size = Annotated[str | None, Option(help="The model's input size, such as 224 or 128x192.")]
-Classes = Annotated[Path | None, Option(help="A text file with the model's class names in order, one a line.")]
-Blocks = Annotated[str, Option(help="The blocks of a model of no known family, such as 'layer*', for +ma or +se.")]
-
 Eps = Annotated[
     str | None, Option(help="The budget, in pixels from 0 to 1. Under linf: 8/255, or 16/255 for transfer.")
 ]
 Norm = Annotated[str, Option(help="linf or l2, or l0 for jsma.")]
-Seed = Annotated[int, Option(help="The same seed gives each image the same random draws.")]
 BatchSize = Annotated[int | None, Option(help="Images per pass. Default: chosen for the model and device.")]
-Precision = Annotated[str, Option(help="auto, fp32, bf16 or fp16. Verdicts are always fp32.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1, ... Default: CUDA if present.")]
-Out = Annotated[Path | None, Option(help="The folder for the summary, per-image results and report.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a different job's result in --out.")]
-AllowLowAccuracy = Annotated[bool, Option("--allow-low-accuracy", help="Go on even if clean accuracy is near chance.")]
 Json = Annotated[bool, Option("--json", help="Print the summary as JSON.")]
 
 
-def load_model(
-    name: str,
-    weights: Path | None,
-    mean: str | None,
-    std: str | None,
-    size: str | None,
-    classes: Path | None,
-    blocks: str = "",
-    pretrained: bool = True,
-    seed: int = 0,
-) -> "Model":
-    import torch
+@dataclass
+class Data:
+    data: Annotated[
+        str,
+        Argument(help="An image, a folder, a label table, Parquet, .npz, a Hub data set, cifar10, cifar100 or mnist."),
+    ]
+    labels: Annotated[Path | None, Option(help="A table with an image column and a label column.")] = None
+    label_base: Annotated[
+        int | None, Option(help="Whether numeric labels count from 0 or 1. Default: found by trying.")
+    ] = None
+    split: Annotated[
+        str | None, Option(help="The split to read. Default: train for training and heads, else test.")
+    ] = None
+    skip: Annotated[int, Option(help="Leave out this many images at the start.")] = 0
+    limit: Annotated[int | None, Option(help="Use at most this many images.")] = None
 
-    from epsball.models.loading import load
+    def open(self, training: bool = False) -> "Dataset":
+        options = dict(vars(self))
+        return eb.dataset(options.pop("data"), **options, training=training)
 
-    torch.manual_seed(seed)  # so that a model with random weights is the same in every run and process
 
-    lines = None if classes is None else read_text(classes, 2**24, "list of classes").splitlines()
-    names = None if lines is None else [line.strip() for line in lines if line.strip()]
-    return load(
-        name,
-        weights=weights,
-        pretrained=pretrained,
-        mean=_numbers(mean),
-        std=_numbers(std),
-        size=size,
-        class_names=names,
-        blocks=blocks,
+@dataclass
+class Loading:
+    weights: Annotated[Path | None, Option(help="A checkpoint to load into the model.")] = None
+    mean: Annotated[str | None, Option(help="The model's normalisation, such as 0.485,0.456,0.406.")] = None
+    std: Annotated[str | None, Option(help="The model's normalisation, such as 0.229,0.224,0.225.")] = None
+    size: Annotated[str | None, Option(help="The model's input size, such as 224 or 128x192.")] = None
+    classes: Annotated[Path | None, Option(help="A text file with the model's class names in order, one a line.")] = (
+        None
     )
+
+    def load(self, name: str, seed: int, blocks: str = "", pretrained: bool = True) -> "Model":
+        import torch
+
+        torch.manual_seed(seed)  # so that a model with random weights is the same in every run and process
+        lines = None if self.classes is None else read_text(self.classes, 2**24, "list of classes").splitlines()
+        return eb.load(
+            name,
+            weights=self.weights,
+            pretrained=pretrained,
+            mean=_numbers(self.mean),
+            std=_numbers(self.std),
+            size=self.size,
+            class_names=None if lines is None else [line.strip() for line in lines if line.strip()],
+            blocks=blocks,
+        )
+
+
+@dataclass
+class Running:
+    seed: Annotated[int, Option(help="The same seed gives each image the same random draws.")] = 0
+    precision: Annotated[str, Option(help="auto, fp32, bf16 or fp16. Verdicts are always fp32.")] = "auto"
+    device: Device = None
+
+
+@dataclass
+class Scoring(Running):
+    batch_size: BatchSize = None
+    out: Annotated[Path | None, Option(help="The folder for the summary, per-image results and report.")] = None
+    overwrite: Overwrite = False
+    allow_low_accuracy: Annotated[
+        bool, Option("--allow-low-accuracy", help="Go on even if clean accuracy is near chance.")
+    ] = False
+
+
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """The command as typer is to see it, with each dataclass among its parameters spread out into its fields."""
+    given = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: one.annotation for name, one in given.items() if dataclasses.is_dataclass(one.annotation)
+    }
+    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    @functools.wraps(command)
+    def spread(**values: Any) -> None:
+        made = {name: group(**{field: values.pop(field) for field in fields[name]}) for name, group in groups.items()}
+        command(**made, **values)
+
+    flat = [
+        one.replace(kind=one.KEYWORD_ONLY)
+        for name, own in given.items()
+        for one in fields.get(name, {name: own}).values()
+    ]
+    vars(spread)["__signature__"] = inspect.Signature(flat)
+    spread.__annotations__ = {one.name: one.annotation for one in flat}
+    return spread
 
 
 def _numbers(text: str | None) -> list[float] | None:

@@ -9,6 +9,7 @@ from typer import Argument, Exit, Option
 from epsball.cli import options as o
 from epsball.cli.terminal import print_result
 from epsball.messages import require
+from epsball.team import team
 
 
 def run(
@@ -48,6 +49,8 @@ def report(folder: Annotated[Path, Argument(help="The --out of an earlier comman
     from epsball.store import locked, read_summary
 
     summary = read_summary(folder)
+    if not team().leads:
+        return
     with locked(folder):
         page = write_report(folder)
     print(json.dumps(summary, indent=1) if as_json else f"Report: {page}\nTables: {folder / 'tables'}")

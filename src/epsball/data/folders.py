@@ -7,10 +7,8 @@ from pathlib import Path
 from epsball.data.dataset import Dataset, Label
 from epsball.data.decoding import SUFFIXES
 from epsball.data.sources import Files
+from epsball.files import RESULT_MARKER
 from epsball.messages import require, some_of
-
-RESULT_MARKER = "epsball-job.json"
-"""Marks a folder of results, which may lie inside a folder of data without being part of it."""
 
 
 def is_clutter(name: str) -> bool:

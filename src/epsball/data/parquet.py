@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from epsball.data.dataset import Dataset, numbered
-from epsball.data.folders import RESULT_MARKER, is_clutter
+from epsball.data.folders import is_clutter
 from epsball.data.sources import ParquetColumn
+from epsball.files import RESULT_MARKER
 from epsball.messages import EpsballError, first_line, require
 
 _LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target")

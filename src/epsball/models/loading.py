@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from epsball.files import CARD
 from epsball.framing import Framing, Size, parse_size
 from epsball.messages import EpsballError, Unavailable, first_line, note, require, warn
 from epsball.models import architectures, trained, zoos
@@ -91,7 +92,7 @@ def _one(model: ModelLike, weights: str | PathLike[str] | None, pretrained: bool
         model, weights = split_weights(model)
         name = weights and f"{model.rpartition(':')[2]}={weights}"
     path = None if weights is None else Path(weights).expanduser()
-    if isinstance(model, str | PathLike) and os.path.isfile(Path(model).expanduser() / trained.CARD):
+    if isinstance(model, str | PathLike) and os.path.isfile(Path(model).expanduser() / CARD):
         folder = Path(model).expanduser()
         loaded = _from_training(folder, path or folder / trained.BEST)
     else:
@@ -107,7 +108,7 @@ def _ensemble(members: list[Model]) -> Model:
 
 def _with_weights(model: ModelLike, path: Path | None, pretrained: bool, normalised: bool) -> Model:
     """`path` is a checkpoint or a folder that `train` wrote."""
-    from_training = path is not None and (path / trained.CARD).is_file()
+    from_training = path is not None and (path / CARD).is_file()
     state = None if path is None else read_weights(path / trained.BEST if from_training else path)
     if isinstance(model, str | PathLike):
         # The zoos download nothing if they are handed weights, even none.
@@ -160,7 +161,7 @@ def check_name(name: str, aliases: Iterable[str] = ()) -> None:
     elif name.startswith("torchvision:"):
         zoos.torchvision_weights(name.partition(":")[2])
     elif os.path.isdir(name):
-        known = any(Path(name, file).is_file() for file in (trained.CARD, "config.json"))
+        known = any(Path(name, file).is_file() for file in (CARD, "config.json"))
         require(known or zoos.is_timm_name(name), f"{name} is no folder from train, and no copy of a Hub repository.")
     elif not name.startswith(("hf-hub:", "local-dir:")) and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
         require("/" not in name, f"There is no model at {name}.")

@@ -9,14 +9,14 @@ import torch
 from safetensors.torch import save
 from torch import nn
 
-from epsball.files import write_atomically
+from epsball.files import CARD, write_atomically
 from epsball.framing import Framing
 from epsball.messages import EpsballError, require
 from epsball.models.checkpoints import State, load_weights
 from epsball.models.model import Model
 
 FORMAT_VERSION = 1
-CARD, BEST, LAST = "model.json", "best.safetensors", "last.safetensors"
+BEST, LAST = "best.safetensors", "last.safetensors"
 
 
 def replace_head(network: nn.Module, name: str, classes: int) -> None:

@@ -4,10 +4,11 @@ from pathlib import Path
 
 from epsball.attacks.attack import Attack
 from epsball.attacks.catalogue import FILE_PART, parse_attack
+from epsball.files import CARD
 from epsball.messages import EpsballError, Unavailable, note, require, silenced, unknown
 from epsball.models.loading import check_name
 from epsball.models.names import python_file, split_name
-from epsball.models.trained import CARD, read_card
+from epsball.models.trained import read_card
 from epsball.study.cells import Cell, Named, inside
 from epsball.study.resources import Resources
 from epsball.study.schema import DATA_KEYS, MODEL_KEYS, Study

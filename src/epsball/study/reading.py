@@ -16,6 +16,7 @@ BUNDLED = {path.stem: path for path in sorted(Path(__file__).with_name("bundled"
 MOST_BYTES = 2**20
 
 _NAMED_BY_THE_USER = ("data", "models", "sweep", "rows")
+_KEYWORDS = ("precision", "suite", "optimiser", "augment", "sampler", "to", "aim")
 
 
 def read_study(name: str | os.PathLike[str]) -> tuple[Study, Path]:
@@ -31,7 +32,7 @@ def read_study(name: str | os.PathLike[str]) -> tuple[Study, Path]:
 
 def _parsed(path: Path) -> Study:
     try:
-        written = _tidy(tomllib.loads(read_text(path, MOST_BYTES, "study file")))
+        written = _tidy(tomllib.loads(read_text(path, MOST_BYTES, "study file").replace("\xa0", " ")))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise EpsballError(
             f'{path} is not TOML: {error}. Text goes in straight quotes, as in eps = "8/255", and a path with '
@@ -59,8 +60,17 @@ def _tidy(value: Any, keeps_keys: bool = False) -> Any:
     keys = [key.strip() if keeps_keys else key.strip().lower().replace("-", "_") for key in value]
     for key in keys:
         require(keys.count(key) == 1, f"The key {key!r} is given twice, in different spellings.")
-    pairs = zip(keys, value.values(), strict=True)
+    pairs = (
+        (key, _lower(item) if key in _KEYWORDS and not keeps_keys else item)
+        for key, item in zip(keys, value.values(), strict=True)
+    )
     return {key: _tidy(item, not keeps_keys and key in _NAMED_BY_THE_USER) for key, item in pairs}
+
+
+def _lower(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_lower(item) for item in value]
+    return value.strip().lower() if isinstance(value, str) and "{" not in value else value
 
 
 def _explained(error: Any, written: dict[str, Any]) -> str:

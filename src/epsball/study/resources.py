@@ -1,8 +1,10 @@
 """The models and data that a study's cells name."""
 
 import os
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
@@ -16,6 +18,8 @@ from epsball.models.names import python_file, split_name, split_weights
 from epsball.study.cells import Cell, Named
 from epsball.study.schema import DataEntry, ModelEntry, Study
 from epsball.team import team
+
+T = TypeVar("T")
 
 
 class Resources:
@@ -34,7 +38,7 @@ class Resources:
     def entries(self, named: Named) -> Iterator[tuple[str, ModelEntry]]:
         """Each member as it is written, and how to load it."""
         for member in split_name(named.text)[0]:
-            entry = self._study.models.get(member) or ModelEntry(model=member)
+            entry = _entry(self._study.models, member) or ModelEntry(model=member)
             if member.startswith("@"):
                 yield member, ModelEntry(model=str(self.made(member)))
                 continue
@@ -56,7 +60,7 @@ class Resources:
         return model
 
     def data(self, named: Named, cell: Cell, key: str = "data") -> Dataset:
-        entry = self._study.data.get(named.text) or DataEntry(path=named.text)
+        entry = _entry(self._study.data, named.text) or DataEntry(path=named.text)
         require(entry.path is not None, str(self.data_obstacle(named)))
         if named.text.startswith("@"):
             self._require(named.text)
@@ -81,11 +85,14 @@ class Resources:
         return self._out / reference.removeprefix("@")
 
     def path(self, written: str) -> Path:
-        return self._home / Path(written.replace("\\", "/")).expanduser()
+        """Accents may be composed or not, depending on the system that the file or the folder came from."""
+        spellings = (written, *(unicodedata.normalize(form, written) for form in ("NFC", "NFD")))
+        paths = [self._home / os.path.expanduser(spelling.replace("\\", "/")) for spelling in spellings]
+        return next((path for path in paths if os.path.exists(path)), paths[0])
 
     def data_obstacle(self, named: Named) -> str | None:
         """Why this data cannot be opened at once, if it must be supplied or downloaded."""
-        entry = self._study.data.get(named.text) or DataEntry(path=named.text)
+        entry = _entry(self._study.data, named.text) or DataEntry(path=named.text)
         if entry.path is None:
             return f"Give --data {named.text}=PATH. It needs {entry.needs}."
         return f"{entry.path} is to be downloaded, so its size is a guess." if is_remote(self._place(entry)) else None
@@ -116,6 +123,10 @@ class Resources:
                 self._require(member)
         self._in_use.add(key)
         return self._loaded[key]
+
+
+def _entry(entries: dict[str, T], name: str) -> T | None:
+    return entries.get(name) or next((entry for key, entry in entries.items() if key.lower() == name.lower()), None)
 
 
 def load_entry(entry: ModelEntry) -> Model:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from epsball.files import write_atomically
+from epsball.files import CARD, write_atomically
 from epsball.messages import note, require
 from epsball.models import trained
 from epsball.team import team
@@ -13,7 +13,7 @@ from epsball.training.loop import Trainer
 
 FORMAT_VERSION = 1
 RESUME = "resume.pt"
-FILES = (RESUME, trained.CARD, trained.BEST, trained.LAST)
+FILES = (RESUME, CARD, trained.BEST, trained.LAST)
 
 
 def save(trainer: Trainer, folder: Path) -> None:
