@@ -6,6 +6,7 @@ from epsball.attacks.ascent import Ascent
 from epsball.attacks.attack import Attack
 from epsball.attacks.auto import FEWEST_STEPS, Auto
 from epsball.attacks.catalogue import parse_attack
+from epsball.attacks.demon import MaxwellsDemon
 from epsball.attacks.objective import Exits, Objective
 from epsball.losses import CrossEntropy
 from epsball.messages import EpsballError, note, require
@@ -13,6 +14,8 @@ from epsball.models.surrogate import Surrogate
 from epsball.threat import Threat
 
 _SMALL_SIDE = 96
+_LIGHT_MASK = MaxwellsDemon(keep=0.99)
+"""On top of the views of `auto`, a mask of the usual strength costs up to 13 points."""
 
 # Found by benchmarks/search.py. docs/transfer.md says on which models and images.
 _COMPOSITIONS = {
@@ -56,6 +59,8 @@ def _composed(attack: Attack, name: str, surrogate: Surrogate) -> Attack:
     taken = {type(part) for part in (*search.rules, *added.views, *added.edits)}
     views = [view for view in ours.objective.views if type(view) not in taken]
     edits = [edit for edit in ours.objective.edits if type(edit) not in taken]
+    if all(member.blocks.family != "mixer" for member in surrogate.members):
+        added = replace(added, edits=tuple(_LIGHT_MASK if edit == MaxwellsDemon() else edit for edit in added.edits))
     objective = Objective(
         ours.objective.loss if added.loss == CrossEntropy() else added.loss,
         (*views, *added.views),

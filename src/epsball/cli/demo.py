@@ -10,7 +10,7 @@ from epsball.cli import options as o
 from epsball.cli.terminal import print_result
 
 SOURCE = "deit_tiny_patch16_224.fb_in1k"
-TARGETS = ("resnet50.a1_in1k", "mobilenetv2_100.ra_in1k", SOURCE)
+TARGETS = ("resnet18.a1_in1k", "mobilenetv2_100.ra_in1k", SOURCE)
 ATTACKS = ("bim", "mim", "mim+ma", "auto")
 
 
