@@ -10,6 +10,7 @@ import toys
 from typer.main import get_command
 
 import epsball as eb
+from epsball import parts
 from epsball.cli import app
 
 ROOT = Path(__file__).parents[1]
@@ -62,3 +63,11 @@ def test_commands_use_real_options_and_links_lead_somewhere(page):
         assert (page.parent / target).exists()
         headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_everything_public_has_a_docstring():
+    for module in (eb, parts):
+        for name in set(module.__all__) - {"PAPER_ATTACKS"}:
+            text = getattr(module, name).__doc__
+            assert text, name
+            assert not text.startswith(f"{name}("), name  # what a dataclass gets if it has none

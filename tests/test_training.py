@@ -194,6 +194,7 @@ def test_augmentation_mirrors_and_shifts():
     assert torch.equal(augmented(images, "crop", rng).unique(dim=0), crops.unique(dim=0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["vgg11_bn", "resnet18", "wide_resnet50_2", "vit_b_16", "swin_t", "convnext_tiny"])
 def test_the_papers_architectures_take_real_steps(name):
     model = eb.load(f"torchvision:{name}", pretrained=False, size=224 if name == "vit_b_16" else 32)

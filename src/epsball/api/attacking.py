@@ -33,6 +33,8 @@ HeadsLike = Heads | str | PathLike[str]
 
 @dataclass(frozen=True)
 class AttackResult(Result):
+    """What `attack` made, and how well it worked."""
+
     images: Tensor = field(repr=False)
     """[N, C, H, W] in [0, 1]."""
     success: Tensor = field(repr=False)

@@ -31,6 +31,8 @@ class ApgdState(State):
 
 @dataclass(frozen=True)
 class Apgd(Search[ApgdState]):
+    """Ascent with inertia, whose step is halved whenever progress stalls (Croce and Hein, 2020)."""
+
     steps: int = 100
 
     def steps_within(self, readings: int) -> int:

@@ -18,6 +18,8 @@ class AscentState(State):
 
 @dataclass(frozen=True)
 class Ascent(Search[AscentState]):
+    """Steps of one length along the gradient, as its rules have shaped it."""
+
     steps: int = 10
     step_size: float | None = None
     """By default the steps add up to 2.5 eps, and none is shorter than eps / 8."""

@@ -115,6 +115,8 @@ class Reading:
 
 @dataclass(frozen=True)
 class Objective:
+    """Its gradient is the mean over the copies of its views."""
+
     loss: Loss = field(default_factory=CrossEntropy)
     views: tuple[View, ...] = ()
     edits: tuple[Edit, ...] = ()

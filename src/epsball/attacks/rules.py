@@ -33,6 +33,8 @@ class Position:
 
 
 class Rule(ABC):
+    """A change to the gradient between the model and the step."""
+
     order: ClassVar[int] = 1
     """Rules that take more gradients come first, and momentum remembers what all others made of them."""
 
