@@ -28,10 +28,13 @@ def fgsm(model, images, labels):
 
 
 def carlini(model, images, labels):
-    """The peer stops when its loss stalls, and has one round. Ours gets as many steps in all."""
+    """The peer stops when its loss stalls, so it is started again until it has made as many passes as ours."""
     from torchattacks import CW
 
-    return CW(model, steps=120)(images, labels)
+    passes = []
+    with model.register_forward_pre_hook(lambda *_: passes.append(1)):
+        while len(passes) < 120:
+            CW(model, steps=120 - len(passes))(images, labels)
 
 
 def jsma(model, images, labels):
@@ -124,7 +127,7 @@ def gradcam(model, images, labels):
     from pytorch_grad_cam import GradCAM
 
     with GradCAM(model, [model.network.stages[-1]]) as explain:
-        return explain(images)
+        return explain(images, None)
 
 
 def our_training(model, images, labels):

@@ -98,7 +98,11 @@ def matrix_rate(dtype):
 
 def share_of_peak(result, model, images, seconds, rates):
     """For attacks, whose rows count their passes."""
-    if "gradients" not in getattr(result, "rows", ()) or result.summary["kind"] != "attack":
+    if (
+        "gradients" not in getattr(result, "rows", ())
+        or result.summary["kind"] != "attack"
+        or result.rows.queries.sum() == 0
+    ):
         return ""
     with FlopCounterMode(display=False) as counter:
         model(images[:1])

@@ -1,6 +1,9 @@
 """Loading models, and the tuned path."""
 
+import copy
+import gc
 import itertools
+import weakref
 
 import pytest
 import timm
@@ -11,7 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import epsball as eb
-from epsball.models import kernels
+from epsball.models import kernels, reuse
 from epsball.models.classifier import Classifier
 from epsball.models.surrogate import Surrogate
 
@@ -174,3 +177,19 @@ def test_the_callers_matmul_precision_does_not_reach_a_verdict():
         assert (set(seen), torch.get_float32_matmul_precision()) == ({"ieee"}, "medium")
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+def test_packed_weights_are_reused_only_while_the_weights_are_the_same():
+    model, images = toys.cnn(), toys.pictures(2)
+    eb.attack(model, images, None, "mim")
+    packed = reuse.packed_for(model)
+    assert reuse.packed_for(model) is packed
+    model[2].running_var.data[:4] *= 9
+    model[1].weight.data[0].neg_()
+    changed = eb.attack(model, images, None, "mim").images
+    assert reuse.packed_for(model) is not packed
+    assert torch.equal(changed, eb.attack(copy.deepcopy(model), images, None, "mim").images)
+    packed = weakref.ref(reuse.packed_for(model))
+    del model
+    gc.collect()
+    assert packed() is None

@@ -125,7 +125,7 @@ def test_dem_and_ensembles_average_logits(monkeypatch):
     assert_close(
         gradient("bim", [first, second], images, labels), slope(lambda x: (first(x) + second(x)) / 2, images, labels)
     )
-    monkeypatch.setattr(parts.DiversityEnsemble, "__call__", lambda self, x, at: x / (1 + at.copy))
+    monkeypatch.setattr(parts.DiversityEnsemble, "__call__", lambda self, x, at: x / (1 + at.copy.view(-1, 1, 1, 1)))
     expected = slope(lambda x: (first(x) + first(x / 2)) / 2, images, labels)
     assert_close(gradient("bim+dem(copies=2)", first, images, labels), expected)
 

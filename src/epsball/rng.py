@@ -42,6 +42,10 @@ class Rng:
     def at(self, *site: int | str) -> "Rng":
         return Rng(self.keys, _digest(self.site, *site))
 
+    def of_copy(self, copies: Tensor) -> "Rng":
+        """A stream of its own for each copy of an image."""
+        return Rng(self.keys + copies * _ROUNDS[0][1], self.site)
+
     def uniform(self, *shape: int) -> Tensor:
         """Uniform in (0, 1), never at either end."""
         return (self._lanes(torch.int32, shape) & (2**23 - 1)).float().add_(0.5).mul_(2.0**-23)

@@ -26,7 +26,7 @@ def digest(*parts: object) -> str:
     for part in parts:
         if isinstance(part, Tensor):
             hashed.update(f"{part.dtype}{tuple(part.shape)}".encode())
-            hashed.update(part.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
+            hashed.update(np.ascontiguousarray(part.detach().cpu().numpy()).data)
         else:
             hashed.update(f"{part!r};".encode())
     return hashed.hexdigest()[:32]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -101,6 +101,8 @@ class ForwardRefinement(AttentionAndBlockEdit):
     """Attention weights are multiplied by 1 plus or minus this, before a second softmax."""
     scale: float = 0.8
     decay: float = 0.3
+
+    remembers: ClassVar[bool] = True
 
     @contextmanager
     def applied(self, surrogate: Surrogate, at: Pass) -> Iterator[None]:

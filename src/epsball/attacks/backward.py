@@ -16,6 +16,8 @@ from epsball.models.blocks import Site
 from epsball.models.surrogate import Surrogate
 from epsball.models.trace import activation_of
 
+_POOLING_SHARPNESS = 10
+
 
 class BlockEdit(Edit):
     def obstacle(self, surrogate: Surrogate) -> str | None:
@@ -38,7 +40,7 @@ class SkipGradient(BlockEdit):
 
     def applied(self, surrogate: Surrogate, at: Pass) -> AbstractContextManager[object]:
         def weaken(values: Tensor, site: Site) -> Tensor:
-            return values if site.projects else with_gradient(values, lambda gradient: gradient * self.decay)
+            return values if site.opens_stage else with_gradient(values, lambda gradient: gradient * self.decay)
 
         return surrogate.blocks.editing("branches", weaken)
 
@@ -105,17 +107,26 @@ def _plain_window(
 
 
 class _SoftPooling(torch.autograd.Function):
-    """Shares each window's gradient by a softmax. That is a ratio of exponentials, so average pooling computes it."""
+    """Shares each window's gradient by a softmax."""
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, window: tuple[list[int], ...]) -> Tensor:
-        ctx.save_for_backward(values)
+        largest = F.max_pool2d(values, window[0], window[1], window[2])
+        ctx.save_for_backward(values, largest)
         ctx.window = window
-        return F.max_pool2d(values, window[0], window[1], window[2])
+        return largest.clone()  # the model may go on to change it in place
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        values = ctx.saved_tensors[0]
-        weights = values.mul(10).clamp_(-60, 60).exp_()  # the paper's temperature, short of overflow
-        shares = gradient / F.avg_pool2d(weights, *ctx.window)
-        return torch.ops.aten.avg_pool2d_backward(shares, weights, *ctx.window, False, True, None).mul_(weights), None
+        (values, largest), (size, stride, (top, left)) = ctx.saved_tensors, ctx.window
+        padded = F.pad(values, (left, left, top, top), value=-torch.inf)
+        rows, columns = (
+            [slice(start, start + (count - 1) * step + 1, step) for start in range(side)]
+            for side, step, count in zip(size, stride, largest.shape[2:], strict=True)
+        )
+        places = [(..., row, column) for row in rows for column in columns]
+        weights = [(padded[place] - largest).mul_(_POOLING_SHARPNESS).exp_() for place in places]
+        shares, result = gradient / sum(weights[1:], weights[0]), torch.zeros_like(padded)
+        for place, weight in zip(places, weights, strict=True):
+            result[place].addcmul_(weight, shares)
+        return result[..., top : top + values.shape[2], left : left + values.shape[3]], None

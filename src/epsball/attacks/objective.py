@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from epsball.losses import CrossEntropy, Goal, Loss
 from epsball.messages import EpsballError, require
 from epsball.models.surrogate import Surrogate
 from epsball.rng import Rng
-from epsball.rows import normalised, select
+from epsball.rows import chunks, normalised, select
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,8 @@ class Pass:
     radius: float
     """How far the budget lets a typical value move: eps, under linf."""
     memory: Memory
-    copy: int = 0
-    """Which of the view's `copies` this is."""
+    copy: Tensor
+    """For each image, which of the view's `copies` this is."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +69,9 @@ class View(ABC):
 
 class Edit(ABC):
     """A change inside the model that lasts for one pass."""
+
+    remembers: ClassVar[bool] = False
+    """Whether it keeps something in `memory`, so that an image's copies must come one after another."""
 
     def obstacle(self, surrogate: Surrogate) -> str | None:
         """Why it cannot be made to this model, if it cannot."""
@@ -139,42 +142,54 @@ class Objective:
         return self._copies(False) * self._copies(True) * surrogate.samples * len(surrogate.members)
 
     def read(self, surrogate: Surrogate, images: Tensor, at: Pass, *, gradient: bool) -> Reading:
-        """Runs one batch and one copy at a time, so memory depends on neither. Without `gradient`, that is empty."""
-        rounds = self._copies(False) * surrogate.samples
+        """Runs one batch at a time, so memory grows with no image or copy. Without `gradient`, that is empty."""
+        rounds, classifier = self._copies(False) * surrogate.samples, surrogate.classifier
 
         def read_batch(rows: slice) -> list[Tensor]:
             batch, batch_at = (images, at) if rows == slice(0, len(images)) else select((images, at), rows)
-            total = self._read_once(surrogate, batch, batch_at, 0, gradient)
-            for round_ in range(1, rounds):
-                more = self._read_once(surrogate, batch, batch_at, round_, gradient)
-                total = [a + b for a, b in zip(total, more, strict=True)]
-            return total if rounds == 1 else [value / rounds for value in total]
+            if rounds == 1:
+                return self._read_once(surrogate, batch, batch_at, gradient)
+            # A few images fill the batch with their copies.
+            together = 1 if any(edit.remembers for edit in self.edits) else max(classifier.batch_size // len(batch), 1)
+            total: list[Any] = [0, 0, 0]
+            for some in chunks(rounds, together):
+                places = torch.arange(some.start * len(batch), some.stop * len(batch), device=batch.device)
+                copies, stacked = select((batch, batch_at), places % len(batch))
+                stacked = replace(stacked, rng=stacked.rng.of_copy(places // len(batch)), copy=places // len(batch))
+                values = self._read_once(surrogate, copies, stacked, gradient)
+                total = [a + b.unflatten(0, (-1, len(batch))).sum(0) for a, b in zip(total, values, strict=True)]
+            return [value / rounds for value in total]
 
-        parts = surrogate.classifier.in_batches(len(images), read_batch)
+        parts = classifier.in_batches(len(images), read_batch, divisible=rounds > 1)
         return Reading(*(parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))))
 
     def _copies(self, fused: bool) -> int:
         return math.prod(view.copies for view in self.views if view.fuses_logits == fused)
 
-    def _read_once(self, surrogate: Surrogate, images: Tensor, at: Pass, round_: int, gradient: bool) -> list[Tensor]:
+    def _read_once(self, surrogate: Surrogate, images: Tensor, at: Pass, gradient: bool) -> list[Tensor]:
         leaf = images.detach().requires_grad_(gradient)
         with torch.set_grad_enabled(gradient):
-            readings = list(self._logits(surrogate, leaf, at, round_))
+            readings = list(self._logits(surrogate, leaf, at))
             terms = self.exits.terms(torch.cat(readings), self.loss, at.goal)
             slope = _gradient(terms, leaf, surrogate.dtype) if gradient else images.new_empty(len(images), 0)
         own = torch.stack([logits[-1].detach() for logits in readings]).mean(0)
         return [torch.stack(terms).detach().mean(0), at.goal.margin(own), slope]
 
-    def _logits(self, surrogate: Surrogate, images: Tensor, at: Pass, round_: int) -> Iterator[Tensor]:
+    def _logits(self, surrogate: Surrogate, images: Tensor, at: Pass) -> Iterator[Tensor]:
         """The exits of every pass that shares one loss: each fused copy, through each member of an ensemble."""
         plain = not self.edits and type(self.exits) is Exits and self.exits.combine != "gradients"
         plain = plain and self._copies(True) == 1
         for fused in range(self._copies(True)):
             for place, member in enumerate(surrogate.members):
-                rng, seen, counters = at.rng.at(round_, fused, place), images, [round_, fused]
+                rng, seen, counters = (
+                    at.rng.at(0, fused, place),
+                    images,
+                    [at.copy, at.copy * 0 + fused] if self.views else [],
+                )
                 for index, view in enumerate(self.views):
-                    counters[view.fuses_logits], copy = divmod(counters[view.fuses_logits], view.copies)
-                    seen = view(seen, replace(at, rng=rng.at("view", index), copy=copy))
+                    counter = counters[view.fuses_logits]
+                    counters[view.fuses_logits] = counter // view.copies
+                    seen = view(seen, replace(at, rng=rng.at("view", index), copy=counter % view.copies))
                 seen = seen if member is surrogate else surrogate.classifier.model.defended(seen)
                 with ExitStack() as edits:
                     for index, edit in enumerate(self.edits):

@@ -83,4 +83,6 @@ class Problem:
         return self.objective.read(self.surrogate, images, at, gradient=False)
 
     def _pass(self, site: tuple[int | str, ...]) -> Pass:
-        return Pass(self.rng.at(*site), self.clean, self.goal, self.radius, self.memory)
+        return Pass(
+            self.rng.at(*site), self.clean, self.goal, self.radius, self.memory, torch.zeros_like(self.memory.places)
+        )

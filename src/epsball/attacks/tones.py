@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from epsball.attacks.objective import Pass, View
 from epsball.messages import EpsballError, require
+from epsball.rows import per_image
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +18,7 @@ class ScaleInvariance(View):
     copies: int = 5
 
     def __call__(self, images: Tensor, at: Pass) -> Tensor:
-        return images * 0.5**at.copy
+        return images * per_image(0.5 ** at.copy.to(images.dtype))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,15 +24,18 @@ class DiverseInputs(View):
         require(0 <= self.probability <= 1 and 0 < self.smallest <= 1, "di's probability and smallest lie in (0, 1].")
 
     def __call__(self, images: Tensor, at: Pass) -> Tensor:
+        return self.shrunk(images, at.rng, self.smallest)
+
+    def shrunk(self, images: Tensor, rng: Rng, smallest: float | Tensor) -> Tensor:
         height, width = images.shape[-2:]
-        rows, columns, top, left = self.draw(height, width, at.rng)
+        rows, columns, top, left = self.draw(height, width, rng, smallest)
         down, across = shrink_matrix(height, rows, top, images.dtype), shrink_matrix(width, columns, left, images.dtype)
         return resample(images, down, across)
 
-    def draw(self, height: int, width: int, rng: Rng) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def draw(self, height: int, width: int, rng: Rng, smallest: float | Tensor) -> tuple[Tensor, ...]:
         """Each image's new height and width, and its top and left margins."""
-        least = max(int(width * self.smallest), 1)
-        columns = least + rng.at("size").integers(max(width - least, 1))
+        least = (torch.full_like(rng.keys, width) * smallest + 1e-4).long().clamp_min(1)
+        columns = least + rng.at("size").integers((width - least).clamp_min(1))
         columns = torch.where(rng.at("apply").uniform() < self.probability, columns, width)
         rows = ((columns * height + width // 2) // width).clamp_min(1)
         return rows, columns, rng.at("top").integers(height - rows + 1), rng.at("left").integers(width - columns + 1)
@@ -52,7 +55,7 @@ class DiversityEnsemble(View):
         require(self.largest >= 1, f"dem's largest must be at least 1, not {self.largest}.")
 
     def __call__(self, images: Tensor, at: Pass) -> Tensor:
-        return DiverseInputs(1, 1 / (1 + (self.largest - 1) * (at.copy + 1) / self.copies))(images, at)
+        return DiverseInputs(1).shrunk(images, at.rng, 1 / (1 + (self.largest - 1) * (at.copy + 1) / self.copies))
 
 
 @dataclass(frozen=True)

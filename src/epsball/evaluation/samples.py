@@ -12,6 +12,7 @@ from epsball.data.sources import Remembering, Tensors
 from epsball.evaluation.settings import Settings
 from epsball.framing import Framing
 from epsball.messages import EpsballError, note, warn
+from epsball.models import reuse
 from epsball.models.classifier import Classifier
 from epsball.models.model import Model
 from epsball.models.runtime import Device
@@ -38,7 +39,7 @@ class Samples:
         if len(example) == 0:
             example = example.new_zeros(1, *example.shape[1:])
         framing = replace(model.framing, channels=example.shape[1])
-        classifier = Classifier(model, example, device, batch_size)
+        classifier = Classifier(model, example, device, batch_size, small_job=len(data) <= reuse.MOST_IMAGES)
 
         def predict(rows: Sequence[int]) -> Tensor:
             return classifier.predict(classifier.place(data.source.read(rows, framing)))

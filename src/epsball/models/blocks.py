@@ -57,8 +57,8 @@ class Site:
     place: int
     """Which of the block's branches."""
     channel_axis: int
-    projects: bool
-    """The block's skip path has weights of its own."""
+    opens_stage: bool
+    """The block is a ResNet's first, or its skip path has weights of its own."""
 
 
 @dataclass
@@ -104,7 +104,7 @@ class Blocks:
 
         def edited(values: Any, block: int, place: int) -> Any:
             first = values[0] if isinstance(values, tuple) else values
-            result = edit(first, Site(block, place, self.channel_axis(first), self._projects[block]))
+            result = edit(first, Site(block, place, self.channel_axis(first), self._opens_stage[block]))
             return (result, *values[1:]) if isinstance(values, tuple) else result
 
         def hook(block: int, place: int, module: nn.Module, *seen: Any) -> Any:
@@ -158,8 +158,9 @@ class Blocks:
         return found
 
     @cached_property
-    def _projects(self) -> list[bool]:
-        return [any(name in _SHORTCUTS for name, _ in _weighted_children(block)) for block in self.modules]
+    def _opens_stage(self) -> list[bool]:
+        projects = [any(name in _SHORTCUTS for name, _ in _weighted_children(block)) for block in self.modules]
+        return [projects[0] or self.family == "resnet", *projects[1:]]
 
     @cached_property
     def _outer_linears(self) -> list[nn.Module]:

@@ -14,6 +14,7 @@ from torch.func import functional_call
 from epsball.messages import EpsballError, first_line, require, warn
 from epsball.models import kernels
 from epsball.models.model import Ensemble, Model
+from epsball.models.reuse import Packed, packed_for
 from epsball.models.routes import Routes
 from epsball.models.runtime import (
     Device,
@@ -52,13 +53,22 @@ class Classifier:
     """
 
     @torch.no_grad()
-    def __init__(self, model: Model, example: Tensor, device: Device = None, batch_size: int | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        example: Tensor,
+        device: Device = None,
+        batch_size: int | None = None,
+        small_job: bool = False,
+    ) -> None:
         require(batch_size is None or batch_size > 0, f"The batch size must be at least 1, not {batch_size}.")
         self.model = model
         self.device = device_for(model, device)
         weights = next(model.parameters(), example)
         self.dtype = torch.float64 if weights.dtype == torch.float64 else torch.float32
         self._moved = _moved_tensors(model, self.device, self.dtype)
+        reusable = small_job and self.device.type == "cpu" and not self._moved
+        self.packed = packed_for(model.network) if reusable and isinstance(model.network, nn.Module) else Packed()
         self.examples = self.place(example[:2])
         self.example = self.examples[:1]
         self.probabilities = False
@@ -100,8 +110,11 @@ class Classifier:
         placed = images.to(self.device).to(self.dtype).contiguous()
         return placed / 255 if images.dtype == torch.uint8 else placed
 
-    def in_batches(self, count: int, work: Callable[[slice], T]) -> list[T]:
-        """`work` for each batch of `count` rows. When memory runs out, the batch size is halved for good."""
+    def in_batches(self, count: int, work: Callable[[slice], T], divisible: bool = False) -> list[T]:
+        """`work` for each batch of `count` rows. When memory runs out, the batch size is halved for good.
+
+        `divisible` work fills the batch size by itself, however few the rows.
+        """
         results, start = [], 0
         while start < count:
             rows = slice(start, min(start + self.batch_size, count))
@@ -109,7 +122,7 @@ class Classifier:
                 results.append(work(rows))
                 start = rows.stop
             if start < rows.stop:
-                self.batch_size = halved(rows.stop - rows.start, self.model.name)
+                self.batch_size = halved(self.batch_size if divisible else rows.stop - rows.start, self.model.name)
         return results
 
     @cached_property
@@ -198,7 +211,7 @@ class Classifier:
         """The faster fp32 kernels, if they give this model's own answer. Nothing is folded for a verdict."""
         if not kernels.available(self.device, self.dtype) or not isinstance(self.model.network, nn.Module):
             return ()
-        routes = Routes(self.dtype)
+        routes = self.packed.routes(self.dtype)
         try:
             return (routes,) if agree(self.logits(self.example, routes), self.example_logits) else ()
         except RuntimeError:

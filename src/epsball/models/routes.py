@@ -1,7 +1,7 @@
 """The tuned path: a model's own code runs, and its heavy calls are rerouted on the way.
 
 Nothing is copied or edited, so this works for any module, wrapper or closure. The cast, folded and packed weights
-live in a `Routes` object, which lasts for one job.
+live in a `Routes` object, which lasts for one job unless `reuse` keeps it.
 """
 
 from collections.abc import Callable, Mapping

@@ -46,7 +46,7 @@ class Surrogate:
         tunable = classifier.dtype == torch.float32 and isinstance(classifier.model.network, nn.Module)
         for dtype in dict.fromkeys([wanted, torch.float32] if tunable else []):
             self.dtype = dtype
-            self._routes = (Routes(dtype, classifier.folds, classifier.head),)
+            self._routes = (classifier.packed.routes(dtype, classifier.folds, classifier.head),)
             if self._is_faithful():
                 return
             note(f"{classifier.model.name} gives other answers on the tuned {dtype} path, so that is not used.")
