@@ -56,7 +56,7 @@ def generate(
         team().lead(lambda: stack.enter_context(store.locked(folder)))
         model, place = as_model(labeller), pick_device(device)
         source = Generator(generator, sampler, steps, seed, place, precision)
-        source.batch_size = batch_size or source.batch_size
+        source.batch_size = batch_size or min(source.batch_size, count)
         classifier = Classifier(model, source(range(1)), place)
         about = source.about | {
             "labeller_hash": model.fingerprint(),
