@@ -1,5 +1,6 @@
 """Training: recipes, the loop, its checks and its files."""
 
+import gc
 import json
 import math
 import signal
@@ -197,6 +198,7 @@ def test_augmentation_mirrors_and_shifts():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["vgg11_bn", "resnet18", "wide_resnet50_2", "vit_b_16", "swin_t", "convnext_tiny"])
 def test_the_papers_architectures_take_real_steps(name):
+    gc.collect()  # the last case's traceback and mock hold gigabytes in a cycle
     model = eb.load(f"torchvision:{name}", pretrained=False, size=224 if name == "vit_b_16" else 32)
     with mock.patch("epsball.api.training.before_and_after", side_effect=KeyboardInterrupt) as end:  # noqa: SIM117
         with (

@@ -20,6 +20,13 @@ Layer = Callable[[Tensor], Tensor]
 _LONGEST_UNFUSED_ATTENTION = 600
 """Tokens. Beyond this the score matrices outgrow the cache."""
 
+_METHODS: dict[object, str] = {
+    F.linear: "_linear",
+    F.conv2d: "_conv2d",
+    F.batch_norm: "_batch_norm",
+    F.multi_head_attention_forward: "_multi_head_attention",
+}
+
 
 class Routes(TorchFunctionMode):
     """Runs convolutions and linear layers frozen, channels-last and in `dtype`.
@@ -33,18 +40,13 @@ class Routes(TorchFunctionMode):
         self._dtype, self._folds, self._head = dtype, folds or {}, head
         self._absorbed = {id(norm.mean) for norm in self._folds.values()}
         self._layers: dict[tuple[object, ...], tuple[Layer, object]] = {}  # holding the weights keeps their ids unique
-        self._handlers: dict[object, Callable[..., Any]] = {
-            F.linear: self._linear,
-            F.conv2d: self._conv2d,
-            F.batch_norm: self._batch_norm,
-            F.multi_head_attention_forward: self._multi_head_attention,
-            **_ANY_WEIGHTS,
-        }
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return self._handlers.get(func, func)(*args, **(kwargs or {}))
+        # Stored bound methods would make a cycle, which keeps the weights alive until the collector runs.
+        handler = getattr(self, _METHODS[func]) if func in _METHODS else _ANY_WEIGHTS.get(func, func)
+        return handler(*args, **(kwargs or {}))
 
     def forget(self) -> None:
         """Drops the cached weights, after the model's own have changed."""
