@@ -104,6 +104,10 @@ class Shards:
         self.folder = folder
         self._tables: dict[str, Table] = {}
 
+    def hashes(self, images: Tensor) -> list[str]:
+        """Of each image's pixels. They are empty where nothing is kept, which saves the work."""
+        return [""] * len(images) if self.folder is None else [digest(image) for image in images.cpu()]
+
     def table(self, kind: str, *settings: object) -> Table:
         """The table for one kind of result under these settings. Another release of epsball has other tables."""
         if self.folder is None:

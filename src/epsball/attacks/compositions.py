@@ -7,9 +7,7 @@ from epsball.attacks.attack import Attack
 from epsball.attacks.auto import FEWEST_STEPS, Auto
 from epsball.attacks.catalogue import parse_attack
 from epsball.attacks.demon import MaxwellsDemon
-from epsball.attacks.objective import Exits, Objective
-from epsball.losses import CrossEntropy
-from epsball.messages import EpsballError, note, require
+from epsball.messages import note, require
 from epsball.models.surrogate import Surrogate
 from epsball.threat import Threat
 
@@ -61,12 +59,8 @@ def _composed(attack: Attack, name: str, surrogate: Surrogate) -> Attack:
     edits = [edit for edit in ours.objective.edits if type(edit) not in taken]
     if all(member.blocks.family != "mixer" for member in surrogate.members):
         added = replace(added, edits=tuple(_LIGHT_MASK if edit == MaxwellsDemon() else edit for edit in added.edits))
-    objective = Objective(
-        ours.objective.loss if added.loss == CrossEntropy() else added.loss,
-        (*views, *added.views),
-        (*(edit for edit in edits if not all(map(edit.obstacle, surrogate.members))), *added.edits),
-        ours.objective.exits if added.exits == Exits() and _readable(ours.objective.exits, surrogate) else added.exits,
-    )
+    fitting = [edit for edit in edits if not all(map(edit.obstacle, surrogate.members))]
+    objective = replace(added, views=(*views, *added.views), edits=(*fitting, *added.edits))
     rules = tuple(rule for rule in ours.search.rules if type(rule) not in taken)
     composed = replace(
         attack, objective=objective, search=replace(search, rules=rules, share=search.share or ours.search.share)
@@ -74,14 +68,6 @@ def _composed(attack: Attack, name: str, surrogate: Surrogate) -> Attack:
     for rule in search.rules:
         composed = composed.including(rule, "")
     return replace(composed, name=attack.name)
-
-
-def _readable(exits: Exits, surrogate: Surrogate) -> bool:
-    try:
-        Objective(exits=exits).check(surrogate)
-    except EpsballError:
-        return False
-    return True
 
 
 def _within_budget(attack: Attack, surrogate: Surrogate) -> Attack:

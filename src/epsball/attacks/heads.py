@@ -49,6 +49,14 @@ class Heads:
         require(about.pop("format_version") <= FORMAT_VERSION, "These heads are from a newer epsball. Upgrade it.")
         return cls(tensors["weight"], tensors["bias"], about)
 
+    def to_tensor(self) -> Tensor:
+        """The file's bytes, in the form that a table of shards holds."""
+        return torch.frombuffer(bytearray(self.to_bytes()), dtype=torch.uint8)
+
+    @classmethod
+    def from_tensor(cls, content: Tensor) -> "Heads":
+        return cls.from_bytes(content.numpy().tobytes())
+
     def save(self, path: str | PathLike[str]) -> None:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         write_atomically(Path(path), self.to_bytes())

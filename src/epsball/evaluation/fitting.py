@@ -81,10 +81,9 @@ class Fitter:
             )
 
             def fit() -> Tensor:
-                heads = fit_heads(surrogate, self.samples, seed, to_labels=False, most=_SELF_FITTED_IMAGES)
-                return torch.frombuffer(bytearray(heads.to_bytes()), dtype=torch.uint8)
+                return fit_heads(surrogate, self.samples, seed, to_labels=False, most=_SELF_FITTED_IMAGES).to_tensor()
 
-            self.heads[source] = Heads.from_bytes(self._once(table, fit).numpy().tobytes())
+            self.heads[source] = Heads.from_tensor(self._once(table, fit))
         return self.heads[source]
 
     def _universal(self, search: Universal, attacker: Attacker, aims: Tensor | None) -> Universal:

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from epsball.attacks.attack import describe, is_own
 from epsball.attacks.attacker import Attacker
-from epsball.evaluation.verdicts import Judges
 from epsball.losses import Goal
 from epsball.models.model import Model
 from epsball.models.runtime import seed_models
@@ -39,9 +38,9 @@ class Pool:
 
 
 class Line:
-    def __init__(self, source: Model, attacker: Attacker, aims: Tensor | None, shards: Shards, judges: Judges) -> None:
+    def __init__(self, source: Model, attacker: Attacker, aims: Tensor | None, shards: Shards) -> None:
         self.source, self.attacker, self.aims = source, attacker, aims
-        self.table, self.judges = table_for(attacker, shards, "adversarial"), judges
+        self.shards, self.table = shards, table_for(attacker, shards, "adversarial")
 
 
 class Made:
@@ -86,7 +85,7 @@ class Made:
             "seconds": [(time.perf_counter() - started) / len(ids)] * len(ids),
             "key": [self._keys[index] for index in indices],
             "id": ids.tolist(),
-            "hash": self._line.judges.hashes(images),
+            "hash": self._line.shards.hashes(images),
             "distance": attacker.threat.distance(images, clean).tolist(),
             "queries": tally.queries.tolist(),
             "gradients": tally.gradients.tolist(),

@@ -191,7 +191,7 @@ class Siege:
             self._found(torch.tensor(pictured), images.to(self.classifier.device), stage)
 
     def _classify_clean(self) -> None:
-        classifier, keeps, done = self.classifier, self._shards.folder is not None, []
+        classifier, done = self.classifier, []
         with bar("Classifying clean images", len(self.samples)) as advance:
             for positions in team().share(list(self.samples.pools(self._pool))):
                 images = self.samples.images(positions)
@@ -201,7 +201,7 @@ class Siege:
                 labels = answers if self.samples.labels is None else self.labels[positions]
                 others = rivals(logits, labels, RIVALS)
                 gaps = (pick(logits, labels)[:, None] - logits.gather(1, others)).float()
-                done.append((positions, answers, others, gaps, [digest(one) if keeps else "" for one in images.cpu()]))
+                done.append((positions, answers, others, gaps, self._shards.hashes(images)))
                 advance(len(positions))
         for positions, answers, others, gaps, hashes in chain(*team().gather(done)):
             self.clean_predictions[positions], self.rivals[positions], self.gaps[positions] = answers, others, gaps

@@ -87,9 +87,7 @@ class Transfer:
         self.inputs = digest(self._hashes, self._labels, self._positions, plan.aim is None or self._samples.targets)
         """A hash of the pixels, the labels, and which images count."""
         fit = Fitter(self._samples, self._labels, plan.heads, shards, self._hashes)
-        self._lines = [
-            Line(source, fit(one, aims[source]), aims[source], shards, self._judges) for source, one in attackers
-        ]
+        self._lines = [Line(source, fit(one, aims[source]), aims[source], shards) for source, one in attackers]
         self.heads = list(fit.heads.values())
         self.attacks = [line.attacker.attack for line in self._lines]
         self.examples: list[Example] = []

@@ -17,9 +17,7 @@ from epsball.team import team
 class Judges:
     def __init__(self, shards: Shards, seed: int) -> None:
         self._table, self._seed, self._keeps = shards.table("verdicts"), seed, shards.folder is not None
-
-    def hashes(self, images: Tensor) -> list[str]:
-        return [digest(image) if self._keeps else "" for image in images.cpu()]
+        self.hashes = shards.hashes
 
     def __call__(
         self, judges: Sequence[Classifier], hashes: Sequence[str], images: Callable[[], Tensor], first_id: int

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import torch
 
 from epsball import api
 from epsball.attacks.heads import Heads
@@ -61,9 +60,6 @@ def _fit_heads(options: dict[str, Any], folder: Path, shards: Shards) -> dict[st
     data, table = options["images"], shards.table("heads", options["model"].fingerprint())
     settings = {key: value for key, value in options.items() if key not in ("model", "images", "device")}
     key = digest(settings, data.source.stamp(), data.rows, data.labels, data.label_base)
-    content = table.once(
-        key, lambda: torch.frombuffer(bytearray(api.fit_heads(**options).to_bytes()), dtype=torch.uint8)
-    )
-    heads = Heads.from_bytes(content.numpy().tobytes())
+    heads = Heads.from_tensor(table.once(key, lambda: api.fit_heads(**options).to_tensor()))
     heads.save(folder / "heads.safetensors")
     return {"kind": "heads", **heads.about}
