@@ -23,6 +23,10 @@ class DiskFull(EpsballError):
     """No other job can be saved either."""
 
 
+class OutOfMemory(EpsballError):
+    """Not even one image fits, beside whatever else is held."""
+
+
 class Unavailable(EpsballError):
     """A model or data set is named correctly, and cannot be downloaded."""
 

@@ -36,6 +36,7 @@ def load(
     class_names: Sequence[str] | None = None,
     blocks: str | Sequence[str] = (),
     name: str | None = None,
+    version: str | None = None,
 ) -> Model:
     """A differentiable module from images in [0, 1] to logits.
 
@@ -46,6 +47,7 @@ def load(
 
     A list, or names joined by "+", make an ensemble, and "+jpeg", "+bits" or "+resize" put a defence in front.
     `blocks` names the repeated blocks of a model of no known family, as in "layer*", for attacks that work on them.
+    `version` is for a model that computes outside torch: its stored results are used again only under the same one.
     """
     members, defences = split_name(model) if isinstance(model, str) else (_listed(model), [])
     name = name or (model.strip() if isinstance(model, str) and defences else None)
@@ -75,6 +77,7 @@ def load(
     loaded.is_trained = base.is_trained or base.folder is not None
     loaded.blocks = tuple(blocks.replace(",", " ").split() if isinstance(blocks, str) else blocks) or base.blocks
     loaded.defences = (*defences, *base.defences)
+    loaded.version = base.version if version is None else version
     if blocks:
         find_blocks(loaded)  # a mistyped name fails here
     return loaded

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,8 @@ class Model(nn.Module):
         """Where the weights were read from."""
         self.blocks: tuple[str, ...] = ()
         """Patterns for the names of its blocks, where their family is not known."""
+        self.version: str | None = None
+        """The user's word for what it computes, where that cannot be hashed."""
         self.defences: tuple[Callable[[Tensor], Tensor], ...] = ()
         self.class_names = None if class_names is None else tuple(class_names)
         device = next(self.parameters(), torch.empty(0)).device
@@ -81,6 +84,12 @@ class Model(nn.Module):
         if self.std is not None:
             images = images / self.std
         return _scores(self.network(images))
+
+    def preprocessing(self) -> dict[str, Any]:
+        """What happens to a picture before the network sees it, in a form fit for JSON."""
+        statistics = {"mean": self.mean, "std": self.std}
+        listed = {name: None if value is None else value.flatten().tolist() for name, value in statistics.items()}
+        return {"framing": asdict(self.framing), "size": self.size, **listed}
 
     def fingerprint(self) -> str:
         """A hash of the weights and the preprocessing."""
