@@ -110,24 +110,48 @@ def reusing_memory() -> Iterator[None]:
 
 @contextmanager
 def isolated(seed: int, device: torch.device) -> Iterator[None]:
-    """Shields a job from the caller's autograd and autocast modes, and the caller from the job's random draws."""
+    """Shields a job from the caller's autograd and autocast modes, and the caller from the job's random draws.
+
+    That holds on `device`, on the CPU, and on every other device that may hold a model's weights.
+    """
     require(0 <= seed < 2**63, f"The seed must be a whole number from 0 up, not {seed}.")
-    gpus = [device] if device.type == "cuda" else []
+    accelerator = _accelerator_in_use(device)
     with (
         torch.inference_mode(False),
         torch.no_grad(),
-        torch.autocast(device.type, enabled=False),
-        torch.random.fork_rng(gpus),
-        true_fp32(device),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast(accelerator.type, enabled=False),
+        own_draws(seed, accelerator),
+        true_fp32(accelerator),
         reusing_memory(),
     ):
+        yield
+
+
+def _accelerator_in_use(device: torch.device) -> torch.device:
+    """`device`, unless that is the CPU and the caller has started an accelerator. None is started here."""
+    accelerator = torch.accelerator.current_accelerator()
+    if device.type != "cpu" or accelerator is None:
+        return device
+    module = torch.get_device_module(accelerator)
+    started = module.is_initialized() if hasattr(module, "is_initialized") else module.is_available()  # MPS has none
+    return accelerator if started else device
+
+
+@contextmanager
+def own_draws(seed: int, device: torch.device) -> Iterator[None]:
+    """`seed_models`, with the generators put back afterwards."""
+    count = 0 if device.type == "cpu" else torch.get_device_module(device).device_count()
+    with torch.random.fork_rng(range(count), device_type=device.type):
         seed_models(seed, device)
         yield
 
 
 def seed_models(seed: int, device: torch.device) -> None:
-    """Only models draw from the global generators: for noise, dropout or fresh weights."""
+    """Seeds the CPU and every device of this kind. Only models draw from them: for noise, dropout or fresh weights."""
     seed %= 2**63
     torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)
+    if device.type == "mps":
+        torch.mps.manual_seed(seed)
+    elif device.type != "cpu":
+        torch.get_device_module(device).manual_seed_all(seed)

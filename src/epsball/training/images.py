@@ -40,7 +40,7 @@ def gathered(title: str, like: Tensor, count: int, read: Callable[[slice], Tenso
     """`count` images shaped like the batch `like`: on a GPU if they fit easily, in a mapped file if they are many."""
     shape = (count, *like.shape[1:])
     size = math.prod(shape) * like.dtype.itemsize
-    if device.type == "cuda" and size < torch.cuda.mem_get_info(device)[0] / 4:
+    if like.dtype != torch.float64 and size < _free_memory(device) / 4:  # not every device has float64
         pixels = torch.empty(shape, dtype=like.dtype, device=device)
     elif size > _MOST_IN_MEMORY:
         with tempfile.TemporaryFile() as file:
@@ -52,6 +52,12 @@ def gathered(title: str, like: Tensor, count: int, read: Callable[[slice], Tenso
             pixels[rows] = read(rows)
             advance(rows.stop - rows.start)
     return pixels
+
+
+def _free_memory(device: torch.device) -> int:
+    """0 for the CPU, and for devices that share its memory."""
+    module = torch.get_device_module(device)
+    return int(module.mem_get_info(device)[0]) if hasattr(module, "mem_get_info") else 0
 
 
 def augmented(images: Tensor, kind: str, rng: Rng) -> Tensor:
