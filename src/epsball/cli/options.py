@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import epsball as eb
-from epsball.files import read_text
+from epsball.data.class_lists import read_class_names
 from epsball.messages import EpsballError
 
 if TYPE_CHECKING:
@@ -69,7 +69,6 @@ class Loading:
         import torch
 
         torch.manual_seed(seed)  # so that a model with random weights is the same in every run and process
-        lines = None if self.classes is None else read_text(self.classes, 2**24, "list of classes").splitlines()
         return eb.load(
             name,
             weights=self.weights,
@@ -77,7 +76,7 @@ class Loading:
             mean=_numbers(self.mean),
             std=_numbers(self.std),
             size=self.size,
-            class_names=None if lines is None else [line.strip() for line in lines if line.strip()],
+            class_names=None if self.classes is None else read_class_names(self.classes),
             blocks=blocks,
         )
 

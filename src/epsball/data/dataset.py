@@ -1,19 +1,21 @@
 """A data set as found on disk, before any model has said what its labels mean."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby, zip_longest
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from epsball.data.sources import Source, Tensors
+from epsball.data.sampling import sample
+from epsball.data.sources import Source, Tensors, unreadable
 from epsball.framing import Framing
-from epsball.messages import require
+from epsball.messages import EpsballError, require, some_of
 
 Label = int | str
+
+_MOST_NAMED = 30
 
 
 @dataclass(frozen=True)
@@ -34,34 +36,71 @@ class Dataset:
     class_names: Sequence[str] | None = None
     """The data's own names for classes 0, 1, ..."""
     path: Path | None = None
-    test: Callable[[], "Dataset"] | None = None
-    """Opens the test split that lies beside a training split."""
+    test: Callable[[], "Dataset | None"] | None = None
+    """Opens the labelled test split that lies beside a training split, if there is one."""
+    other_labels: Callable[[], Collection[Label]] = tuple
+    """Those of the data's other splits, which may have classes that this one lacks."""
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def subset(self, skip: int = 0, limit: int | None = None) -> "Dataset":
-        require(skip >= 0 and (limit is None or limit > 0), "--skip must be at least 0, and --limit at least 1.")
-        require(skip == 0 or skip < len(self), f"Skipping {skip} images leaves none of the {len(self)}.")
-        if self.path is None or self.labels is None or (skip, limit) == (0, None):
+        """A range of the images in which each class has its share of the whole."""
+        check_range(skip, limit, len(self))
+        if self.labels is None or (skip, limit) == (0, None):
             return replace(self, rows=self.rows[skip:][:limit])
-        runs = [list(run) for _, run in groupby(self.rows, self.labels.__getitem__)]
-        if len(runs) > len({self.labels[run[0]] for run in runs}):
-            return replace(self, rows=self.rows[skip:][:limit])
-        # The files are sorted by class, so their first rows would all be of one. Take from each class in turn.
-        in_turn = [row for turn in zip_longest(*runs) for row in turn if row is not None]
-        return replace(self, rows=sorted(in_turn[skip:][:limit]))
+        positions = sample([self.labels[row] for row in self.rows], skip, limit)
+        if isinstance(positions, range):
+            return replace(self, rows=self.rows[positions.start : positions.stop])
+        return replace(self, rows=[self.rows[position] for position in positions])
+
+    def beside(self, training: "Dataset") -> "Dataset":
+        """As the test data of a training set, whose classes it shares."""
+        base = training.label_base if self.label_base is None else self.label_base
+        return replace(self, label_base=base, other_labels=training.every_label)
+
+    def every_label(self) -> set[Label]:
+        """Of all the splits."""
+        own = set(self.labels or ())
+        kinds = {type(label) for label in own}
+        return own | {label for label in self.other_labels() if type(label) in kinds}
+
+    def known_base(self) -> int | None:
+        """What numeric labels count from, if that is clear without a model."""
+        return 0 if self.label_base is None and 0 in self.every_label() else self.label_base
+
+    def read(self, rows: Sequence[int], framing: Framing) -> Tensor:
+        """The pixels of these rows. One unreadable image leads to an error that names all of them."""
+        try:
+            return self.source.read(rows, framing)
+        except EpsballError as error:
+            failed = unreadable(self.source, rows, framing)
+            if failed:
+                failed += unreadable(self.source, sorted(set(self.rows).difference(rows)), framing)
+            if len(failed) < 2:
+                raise
+            raise many_unreadable([self.names[row] for row in sorted(failed)], error) from error
 
     def tensors(self, model: Any = None) -> tuple[Tensor, Tensor | None]:
         """All the images as floats in [0, 1], framed for a model from `epsball.load`, and their numeric labels."""
-        images = self.source.read(self.rows, getattr(model, "framing", Framing()))
+        images = self.read(self.rows, getattr(model, "framing", Framing()))
         images = images / 255 if images.dtype == torch.uint8 else images
         if self.labels is None:
             return images, None
         labels = [self.labels[row] for row in self.rows]
         require(all(isinstance(label, int) for label in labels), "These labels are names. Pass the data set itself.")
-        require(self.label_base is not None, "These labels may count from 0 or from 1. Give label_base.")
-        return images, torch.tensor(labels) - (self.label_base or 0)
+        base = self.known_base()
+        require(base is not None, "These labels may count from 0 or from 1. Give label_base.")
+        return images, torch.tensor(labels) - (base or 0)
+
+
+def check_range(skip: int, limit: int | None, count: int | None) -> None:
+    require(skip >= 0 and (limit is None or limit > 0), "--skip must be at least 0, and --limit at least 1.")
+    require(skip == 0 or count is None or skip < count, f"Skipping {skip} images leaves none of the {count}.")
+
+
+def many_unreadable(names: Sequence[str], example: object) -> EpsballError:
+    return EpsballError(f"{len(names)} images cannot be read: {some_of(names, _MOST_NAMED)}.\n{example}")
 
 
 def numbered(count: int) -> list[str]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from epsball.data.dataset import Dataset, Label
@@ -56,7 +57,7 @@ def from_folder(folder: Path) -> Dataset:
     )
     if all(name.isdecimal() for name in classes):
         return from_files(folder, names, [int(name) for name in classes])
-    return from_files(folder, names, classes)
+    return replace(from_files(folder, names, classes), other_labels=lambda: training_classes(folder))
 
 
 def training_classes(folder: Path) -> list[str]:

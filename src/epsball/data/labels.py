@@ -1,20 +1,21 @@
 """Turning labels as written into a model's class numbers."""
 
 import re
+import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from epsball.data.class_lists import WORDNET_ID, without_id
 from epsball.data.dataset import Dataset, Label
-from epsball.data.folders import training_classes
 from epsball.messages import EpsballError, note, require, some_of
 from epsball.stats import chance_of_at_least
 
 _SAMPLE = 32
-_WORDNET_ID = re.compile(r"n\d{8}")
 
 
 @dataclass(frozen=True)
@@ -27,38 +28,84 @@ class ModelClasses:
     """Its predictions for rows of the data."""
 
 
+class Numbering:
+    """What labelled data's labels mean to one model."""
+
+    def __init__(self, data: Dataset, model: ModelClasses) -> None:
+        self._data, self._model = data, model
+        self._written = data.labels or ()
+        numeric = [isinstance(label, int) for label in self._written]
+        if any(numeric) and not all(numeric):
+            row = numeric.index(False)
+            raise EpsballError(f"The labels mix numbers and names: {data.names[row]!r} has {self._written[row]!r}.")
+        self._base = _base(data, model) if all(numeric) else data.label_base or 0
+        self._reordered = _by_own_names(data, model) if all(numeric) else {}
+        self._known = (model.names or data.class_names) if all(numeric) else _known_names(data, model)
+
+    @property
+    def names(self) -> Sequence[str] | None:
+        """One for each of the model's classes: its own, or else the data's."""
+        known = self._model.names or self._known
+        if not known:
+            return None
+        return [
+            without_id(known[number]) if number < len(known) else str(number) for number in range(self._model.count)
+        ]
+
+    def labels(self) -> Tensor:
+        return self._numbers(self._written, "label")
+
+    def targets(self) -> Tensor:
+        require(self._data.targets is not None, "The data has no column of target classes.")
+        return self._numbers(self._data.targets or (), "target")
+
+    def _numbers(self, column: Sequence[Label], what: str) -> Tensor:
+        written, count = set(column), self._model.count
+        meaning = _by_name(sorted(one for one in written if isinstance(one, str)), self._known or ())
+        meaning |= {one: self._reordered.get(one, one - self._base) for one in written if isinstance(one, int)}
+        for row in self._data.rows:
+            if not 0 <= meaning[column[row]] < count:
+                raise EpsballError(
+                    f"Image {self._data.names[row]!r} has the {what} {column[row]!r}, but the model's classes are 0 to "
+                    f"{count - 1}. If labels count from 1, give --label-base 1."
+                )
+        return torch.tensor([meaning[column[row]] for row in self._data.rows], dtype=torch.long)
+
+
 def class_numbers(data: Dataset, model: ModelClasses) -> tuple[Tensor | None, Tensor | None]:
     """The labels and the table's targets for the rows in use."""
     if data.labels is None:
         return None, None
-    numeric = [isinstance(label, int) for label in data.labels]
-    if any(numeric) and not all(numeric):
-        row = numeric.index(False)
-        raise EpsballError(f"The labels mix numbers and names: {data.names[row]!r} has {data.labels[row]!r}.")
-    written = {*data.labels, *(data.targets or ())}
-    if all(numeric):
-        base = _settle_base(data, model) if data.label_base is None else data.label_base
-        meaning = _by_own_names(data, model) or {label: label - base for label in written if isinstance(label, int)}
-    else:
-        meaning = _by_name(sorted(map(str, written)), data, model)
-
-    def numbers(column: Sequence[Label], what: str) -> Tensor:
-        for row in data.rows:
-            if not 0 <= meaning.get(column[row], -1) < model.count:
-                raise EpsballError(
-                    f"Image {data.names[row]!r} has the {what} {column[row]!r}, but the model's classes are 0 to "
-                    f"{model.count - 1}. If labels count from 1, give --label-base 1."
-                )
-        return torch.tensor([meaning[column[row]] for row in data.rows], dtype=torch.long)
-
-    return numbers(data.labels, "label"), None if data.targets is None else numbers(data.targets, "target")
+    numbering = Numbering(data, model)
+    return numbering.labels(), usable_targets(numbering)
 
 
-def _settle_base(data: Dataset, model: ModelClasses) -> int:
-    """Scores a sample both ways, and takes a clear winner."""
-    everything = torch.tensor(data.labels)
-    rows = range(len(everything))[:: max(len(everything) // _SAMPLE, 1)][:_SAMPLE]
-    labels, predictions = everything[list(rows)], model.predict(rows).cpu()
+def usable_targets(numbering: Numbering) -> Tensor | None:
+    """A column called "target" may hold anything, which matters only to an attack that aims at it."""
+    with suppress(EpsballError):
+        return numbering.targets()
+    return None
+
+
+def own_classes(data: Dataset) -> list[str]:
+    """The classes of data whose labels are names, in the order that training gives them."""
+    return list(data.class_names or sorted(map(str, data.every_label())))
+
+
+def are_all_among(names: Collection[str], known: Sequence[str]) -> bool:
+    return all(_matches(names, known).values())
+
+
+def _base(data: Dataset, model: ModelClasses) -> int:
+    """If the labels leave it open, scores a sample both ways and takes a clear winner."""
+    if (known := data.known_base()) is not None:
+        return known
+    if max(map(int, data.every_label())) == model.count:
+        note(f"The labels count from 1: they reach {model.count}, which is the number of the model's classes.")
+        return 1
+    written = data.labels or ()
+    rows = replace(data, rows=range(len(written))).subset(limit=_SAMPLE).rows
+    labels, predictions = torch.tensor([written[row] for row in rows]), model.predict(rows).cpu()
     hits = [int((predictions == labels - base).sum()) for base in (0, 1)]
     base = int(hits[1] > hits[0])
     scores = (
@@ -83,21 +130,33 @@ def _by_own_names(data: Dataset, model: ModelClasses) -> dict[Label, int]:
     return {number: matches[name][0] for number, name in enumerate(data.class_names or ())}
 
 
-def _by_name(names: list[str], data: Dataset, model: ModelClasses) -> dict[Label, int]:
-    known = model.names
-    if model.count == 1000 and all(_WORDNET_ID.fullmatch(name) for name in names):
+def _known_names(data: Dataset, model: ModelClasses) -> Sequence[str]:
+    """The names among which the data's are looked up, in the order of the model's classes."""
+    names = set(map(str, data.labels or ()))
+    if model.names and are_all_among(names, model.names):
+        return model.names
+    if model.count == 1000 and all(WORDNET_ID.fullmatch(name) for name in names):
         from timm.data import ImageNetInfo
 
-        known = ImageNetInfo().label_names()
-    if known is None:
-        folders = training_classes(data.path) if data.path else []
-        known = folders if set(names) <= set(folders) else names
-        require(
-            len(known) == model.count,
-            f"The data names {len(known)} classes ({some_of(known, 3)}), and the model has {model.count} without "
-            "names. List the model's classes in order, one a line, in a file for --classes.",
-        )
-        note("The model has no class names, so the data's are numbered in sorted order. --classes gives another.")
+        return list(ImageNetInfo().label_names())
+    if model.names:
+        return model.names
+    known = own_classes(data)
+    if len(known) < model.count:
+        known = sorted({*known, *(target for target in data.targets or () if isinstance(target, str))})
+    require(
+        len(known) == model.count,
+        f"The data names {len(known)} classes ({some_of(known, 3)}), and the model has {model.count} without "
+        "names. List the model's classes in order, one a line, in a file for --classes.",
+    )
+    order = "sorted order" if known == sorted(known) else "the data's own order"
+    note(f"The model has no class names, so the data's are numbered in {order}. --classes gives another.")
+    return known
+
+
+def _by_name(names: list[str], known: Sequence[str]) -> dict[Label, int]:
+    if not names:
+        return {}
     matches = _matches(names, known)
     problems = [
         f"{some_of(found)} match {how}"
@@ -111,15 +170,17 @@ def _by_name(names: list[str], data: Dataset, model: ModelClasses) -> dict[Label
     return {name: numbers[0] for name, numbers in matches.items()}
 
 
-def _matches(names: Sequence[str], known: Sequence[str]) -> dict[str, list[int]]:
+def _matches(names: Collection[str], known: Sequence[str]) -> dict[str, list[int]]:
     """For each name, the classes that are called that, or else those that have it among their synonyms."""
     whole, synonyms = defaultdict(list), defaultdict(list)
     for number, description in enumerate(known):
-        whole[_plain(description)].append(number)
+        whole[_plain(without_id(description))].append(number)
         for synonym in set(map(_plain, description.split(","))):
             synonyms[synonym].append(number)
-    return {name: whole.get(_plain(name)) or synonyms.get(_plain(name), []) for name in names}
+    found = {name: whole.get(_plain(name)) or synonyms.get(_plain(name), []) for name in names}
+    # Classes such as "a" and "A" differ in nothing but their spelling.
+    return {name: [one for one in numbers if known[one] == name] or numbers for name, numbers in found.items()}
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]+", " ", name).strip().casefold()
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name)).strip().casefold()

@@ -47,24 +47,37 @@ def dataset(
         data = from_remote(images, split, preferred)
     else:
         require(table is None, "A label table names image files. Give tensors one class number per image.")
-        data = _from_memory(images, None if limit is None or labels is not None else max(skip, 0) + max(limit, 1))
+        if labels is None and is_stream(images) and not _is_paths(images):
+            return replace(from_stream(images, skip, limit), label_base=label_base or 0)
+        data = _from_memory(images)
     if labels is not None and table is None:
         given = dict(zip(data.rows, whole_numbers(labels, len(data), "labels"), strict=True))
         data = replace(data, labels=[given.get(row, 0) for row in range(len(data.names))], label_base=0)
     if label_base is not None:
-        test = data.test
-        data = replace(data, label_base=label_base, test=test and (lambda: replace(test(), label_base=label_base)))
+        data = _counting_from(data, label_base)
     return data.subset(skip, limit)
 
 
-def _from_memory(images: Any, most: int | None) -> Dataset:
+def _counting_from(data: Dataset, base: int) -> Dataset:
+    def test() -> Dataset | None:
+        tested = data.test() if data.test else None
+        return None if tested is None else replace(tested, label_base=base)
+
+    return replace(data, label_base=base, test=data.test and test)
+
+
+def _is_paths(images: Any) -> bool:
+    return isinstance(images, list | tuple) and bool(images) and all(isinstance(one, str | PathLike) for one in images)
+
+
+def _from_memory(images: Any) -> Dataset:
     if isinstance(images, Dataset):
         return images
-    if isinstance(images, list | tuple) and images and all(isinstance(one, str | PathLike) for one in images):
+    if _is_paths(images):
         paths = [Path(one).expanduser().absolute() for one in images]
         folder = Path(os.path.commonpath([path.parent for path in paths]))
         return from_files(folder, [path.relative_to(folder).as_posix() for path in paths])
-    return from_stream(images, most) if is_stream(images) else from_tensors(images)
+    return from_stream(images) if is_stream(images) else from_tensors(images)
 
 
 def _from_path(path: Path, table: Path | None, split: str | None, preferred: str) -> Dataset:

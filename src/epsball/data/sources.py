@@ -13,10 +13,13 @@ from torch import Tensor
 from epsball.data.decoding import decode, framed
 from epsball.framing import Framing
 from epsball.messages import EpsballError, first_line, require
+from epsball.progress import bar
+from epsball.rows import chunks
 from epsball.shards import digest
 
 _ROUNDING_SLACK = 1e-5
 _SMALL_FILE_BYTES = 20_000
+_CHECKED_AT_ONCE = 32
 
 
 class Source(Protocol):
@@ -116,6 +119,7 @@ class ParquetColumn:
             try:
                 self._first, self._held = next(self._batches)
             except (OSError, ValueError) as error:
+                self._held = []  # the stream has ended, so the next read starts another
                 raise EpsballError(f"Row {row} of the Parquet data is damaged: {first_line(error)}") from error
         cell = self._held[row - self._first]
         encoded = cell.get("bytes") if isinstance(cell, dict) else cell
@@ -157,6 +161,23 @@ class Remembering:
 
     def stamp(self) -> str:
         return self._source.stamp()
+
+
+def unreadable(source: Source, rows: Sequence[int], framing: Framing) -> list[int]:
+    def fails(some: Sequence[int]) -> bool:
+        try:
+            source.read(some, framing)
+        except EpsballError:
+            return True
+        return False
+
+    failed = []
+    with bar("Looking for unreadable images", len(rows), shared=False) as advance:
+        for chunk in chunks(len(rows), _CHECKED_AT_ONCE):
+            if fails(rows[chunk]):
+                failed += [row for row in rows[chunk] if fails([row])]
+            advance(len(rows[chunk]))
+    return failed
 
 
 def _stamp(paths: Sequence[Path]) -> str:

@@ -1,66 +1,26 @@
 """A torch Dataset or DataLoader, or a list of pictures that may differ in size."""
 
 import re
-import tempfile
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.utils import data as torch_data
 
-from epsball.data.arrays import channels_first
-from epsball.data.dataset import Dataset, Label, whole_numbers
-from epsball.data.decoding import framed, viewed
-from epsball.data.sources import Tensors, stacked
-from epsball.framing import Framing
-from epsball.messages import EpsballError, require
-from epsball.shards import digest
+from epsball.data.class_lists import WORDNET_ID
+from epsball.data.dataset import Dataset, Label, check_range, many_unreadable, whole_numbers
+from epsball.data.sampling import is_shuffled, sample
+from epsball.data.spool import Spool
+from epsball.messages import EpsballError, first_line, require, warn
+from epsball.rows import evenly_spread
 
+Example = tuple[Any, Any]
+"""An image and its label, in any form."""
 
-class Spool:
-    """Images that were read once into a temporary file, so that random transforms cannot change them between passes."""
-
-    def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        self._starts: list[int] = []
-        self._shapes: set[torch.Size] = set()
-        self._has_pictures, self._has_floats, self._stamp = False, False, ""
-
-    def __len__(self) -> int:
-        return len(self._starts)
-
-    def append(self, image: Any) -> None:
-        if isinstance(image, Image.Image):
-            pixels, self._has_pictures = viewed(image, f"number {len(self)}", Framing()), True
-        elif isinstance(image, Tensor | np.ndarray):
-            pixels = Tensors(channels_first(image, "The data set's images", batched=False)).images[0]
-        else:
-            raise EpsballError(f"An image is a tensor, an array or a PIL image, not {type(image).__name__}.")
-        self._starts.append(self._file.seek(0, 2))
-        self._has_floats |= pixels.is_floating_point()
-        self._shapes.add(pixels.shape)
-        self._stamp = digest(self._stamp, pixels)
-        np.save(self._file, pixels.numpy())
-
-    def read(self, rows: Sequence[int], framing: Framing) -> Tensor:
-        """Tensors of one shape keep it, as they would in one big tensor. Others are framed like files."""
-        images = []
-        for row in rows:
-            self._file.seek(self._starts[row])
-            image = torch.from_numpy(np.load(self._file))
-            images.append(framed(image, framing) if self._has_pictures or len(self._shapes) > 1 else image)
-        if self._has_floats:  # whichever rows these are, every read must give one type
-            images = [image / 255 if image.dtype == torch.uint8 else image for image in images]
-        return stacked(images, [f"image {row}" for row in rows])
-
-    def stamp(self) -> str:
-        return self._stamp
+_PROBED_PAIRS = 48
 
 
 def is_stream(images: Any) -> bool:
@@ -71,52 +31,128 @@ def is_stream(images: Any) -> bool:
     return isinstance(images, torch_data.Dataset | torch_data.DataLoader)
 
 
-def from_stream(stream: Any, most: int | None) -> Dataset:
-    spool, labels = Spool(), list[Label]()
+def from_stream(stream: Any, skip: int = 0, limit: int | None = None) -> Dataset:
+    """Only the images in use are kept."""
+    spool = Spool()
+    found: dict[int, Label | None] = {}
     with torch.random.fork_rng(devices=[]):  # a DataLoader draws from the caller's generator
-        for image, label in islice(_examples(stream), most):
-            spool.append(image)
-            if label is not None:
-                labels += [label] if isinstance(label, str) else whole_numbers(label, 1, "data set's labels")
-    require(len(spool) > 0, "The data set has no images.")
-    require(len(labels) in (0, len(spool)), "Some of the data set's images have a label, and others have none.")
-    rows, names = range(len(spool)), _class_names(stream)
+        for row, (image, label) in _chosen(stream, skip, limit):
+            spool.add(row, image)
+            found[row] = _label(label)
+    require(len(spool) > 0, f"The data set has no images{f' after the first {skip}' if skip else ''}.")
+    known = [label for label in found.values() if label is not None]
+    require(len(known) in (0, len(found)), "Some of the data set's images have a label, and others have none.")
+    count = max(found) + 1
+    rows = range(count - len(found), count) if min(found) == count - len(found) else list(found)
+    # The rows that were never read still need an entry.
+    labels = [known[0] if (label := found.get(row)) is None else label for row in range(count)] if known else []
+    names = _class_names(stream)
     # ImageFolder numbers its folders in sorted order, even where their names are the classes' real numbers or ids.
-    numbers, ids = (names and all(re.fullmatch(form, name) for name in names) for form in ("[0-9]+", "n[0-9]{8}"))
+    numbers, ids = (names and all(re.fullmatch(form, name) for name in names) for form in ("[0-9]+", WORDNET_ID))
     if names and (numbers or ids) and all(isinstance(label, int) and 0 <= label < len(names) for label in labels):
         labels, names = [(int if numbers else str)(names[int(label)]) for label in labels], None
-    return Dataset(spool, [str(row) for row in rows], rows, labels or None, class_names=names)
+    return Dataset(spool, [str(row) for row in range(count)], rows, labels or None, class_names=names)
 
 
-def _examples(stream: Any) -> Iterator[tuple[Any, Any]]:
-    if not isinstance(stream, torch_data.DataLoader):
-        in_turn = isinstance(stream, torch_data.IterableDataset)
-        yield from map(_parts, stream if in_turn else (stream[index] for index in range(len(stream))))
+def _chosen(stream: Any, skip: int, limit: int | None) -> Iterator[tuple[int, Example]]:
+    source = stream.dataset if isinstance(stream, torch_data.DataLoader) else stream
+    if isinstance(source, torch_data.IterableDataset):
+        check_range(skip, limit, None)
+        yield from _first(stream, skip, limit)
         return
-    if stream.batch_size is None and stream.batch_sampler is None:
-        yield from map(_parts, stream)
-        return
-    for batch in _whole_and_in_order(stream):
-        images, labels = _parts(batch)
-        yield from zip(images, [None] * len(images) if labels is None else labels, strict=True)
+    indices = _indices(stream)
+    check_range(skip, limit, len(indices))
+    rows = range(len(indices))[skip:][:limit]
+    labels = _labels_if_ordered(stream, source, indices) if len(rows) < len(indices) else None
+    chosen = rows if labels is None else sample(labels, skip, limit)
+    wanted = [indices[row] for row in chosen]
+    try:
+        yield from zip(chosen, _examples(stream, wanted), strict=False)
+    except OSError as error:
+        if len(failed := _unreadable(source, wanted)) < 2:
+            raise
+        raise many_unreadable(failed, first_line(error)) from error
 
 
-def _whole_and_in_order(loader: Any) -> Any:
+def _first(stream: Any, skip: int, limit: int | None) -> Iterator[tuple[int, Example]]:
+    """A stream may be endless, so only its start can be taken."""
+    labels = []
+    for row, example in islice(enumerate(_examples(stream, None)), skip, limit and skip + limit):
+        labels.append(_label(example[1]))
+        yield row, example
+    one_class = len(labels) > 1 and len(set(labels)) == 1 and labels[0] is not None
+    if len(labels) == limit and (one_class or not is_shuffled(labels)):
+        warn("The data set can only be read in order, and seems sorted by class. Its start is no sample: shuffle it.")
+
+
+def _indices(stream: Any) -> Sequence[Any]:
     """`shuffle` and `drop_last` are for training. Here they would scramble the results, and lose images."""
-    sampler = loader.sampler
-    if loader.batch_size is None:
-        return loader
-    plain = (
-        isinstance(sampler, torch_data.RandomSampler)
-        and not sampler.replacement
-        and len(sampler) == len(loader.dataset)
-    )
-    keeps = not plain and not isinstance(loader.dataset, torch_data.IterableDataset)
-    options = {name: getattr(loader, name) for name in ("batch_size", "num_workers", "collate_fn", "worker_init_fn")}
-    return torch_data.DataLoader(loader.dataset, sampler=sampler if keeps else None, **options)
+    if not isinstance(stream, torch_data.DataLoader):
+        return range(len(stream))
+    if stream.batch_size is None and stream.batch_sampler is not None:
+        return [index for batch in stream.batch_sampler for index in batch]
+    sampler: Any = stream.sampler
+    plain = isinstance(sampler, torch_data.RandomSampler) and not sampler.replacement
+    return range(len(sampler)) if plain and len(sampler) == len(sampler.data_source) else list(sampler)
 
 
-def _parts(item: Any) -> tuple[Any, Any]:
+def _labels_if_ordered(stream: Any, source: Any, indices: Sequence[Any]) -> list[Label | None] | None:
+    """Reading every item is slow, so that is done only if a few pairs of neighbours show an order."""
+    if (listed := _listed_labels(source)) is not None and all(isinstance(index, int) for index in indices):
+        return [listed[index] for index in indices]
+
+    def read(some: Sequence[Any]) -> list[Label | None]:
+        return [_label(label) for _, label in _examples(stream, some)]
+
+    if len(indices) > 4 * _PROBED_PAIRS:
+        starts = evenly_spread(len(indices) - 1, _PROBED_PAIRS).tolist()
+        if is_shuffled(read([indices[start + step] for start in starts for step in (0, 1)])):
+            return None
+    return read(indices)
+
+
+def _listed_labels(source: Any) -> list[Label] | None:
+    """torchvision's data sets list their labels, so no image has to be read."""
+    if isinstance(source, torch_data.Subset):
+        inner = _listed_labels(source.dataset)
+        return inner and [inner[index] for index in source.indices]
+    if isinstance(source, torch_data.TensorDataset):
+        listed = source.tensors[1:2]
+    else:
+        listed = tuple(getattr(source, name) for name in ("targets", "labels", "_labels") if hasattr(source, name))
+    with suppress(EpsballError, IndexError):
+        return list(whole_numbers(listed[0], len(source), "labels"))
+    return None
+
+
+def _unreadable(source: Any, indices: Sequence[Any]) -> list[str]:
+    files, failed = getattr(source, "imgs", None), []  # ImageFolder's paths
+    for index in indices:
+        try:
+            source[index]
+        except OSError:
+            failed.append(str(files[index][0]) if files else f"number {index}")
+    return failed
+
+
+def _examples(stream: Any, indices: Sequence[Any] | None) -> Iterator[Example]:
+    if not isinstance(stream, torch_data.DataLoader):
+        yield from map(_parts, stream if indices is None else (stream[index] for index in indices))
+        return
+    size = stream.batch_size or (stream.batch_sampler and len(next(iter(stream.batch_sampler))))
+    options = {name: getattr(stream, name) for name in ("num_workers", "collate_fn", "worker_init_fn")}
+    for images, labels in map(_parts, torch_data.DataLoader(stream.dataset, size, sampler=indices, **options)):
+        if size is None:
+            yield images, labels
+        else:
+            yield from zip(images, [None] * len(images) if labels is None else labels, strict=True)
+
+
+def _label(label: Any) -> Label | None:
+    return label if label is None or isinstance(label, str) else whole_numbers(label, 1, "data set's labels")[0]
+
+
+def _parts(item: Any) -> Example:
     if isinstance(item, Mapping):
         image, label = (
             next((item[key] for key in keys if key in item), None)

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from epsball.data.class_lists import without_id
 from epsball.data.dataset import Dataset
-from epsball.data.labels import ModelClasses, class_numbers
+from epsball.data.labels import ModelClasses, Numbering, usable_targets
 from epsball.data.sources import Remembering, Tensors
 from epsball.evaluation.settings import Settings
 from epsball.framing import Framing
-from epsball.messages import EpsballError, note, warn
+from epsball.messages import EpsballError, note, some_of, warn
 from epsball.models import reuse
 from epsball.models.classifier import Classifier
 from epsball.models.model import Model
@@ -30,24 +31,40 @@ class Samples:
     framing: Framing
     labels: Tensor | None
     targets: Tensor | None
+    class_names: Sequence[str] | None = None
+    """One for each of the model's classes: its own, or else the data's."""
+    numbering: Numbering | None = None
     in_levels: bool = False
     """Float input is rounded to 8 bits, because it is going to be saved."""
 
     @classmethod
     def of(cls, data: Dataset, model: Model, device: Device, batch_size: int | None) -> "Samples":
-        example = data.source.read(data.rows[:2], model.framing)
+        example = data.read(data.rows[:2], model.framing)
         if len(example) == 0:
             example = example.new_zeros(1, *example.shape[1:])
         framing = replace(model.framing, channels=example.shape[1])
         classifier = Classifier(model, example, device, batch_size, small_job=len(data) <= reuse.MOST_IMAGES)
 
         def predict(rows: Sequence[int]) -> Tensor:
-            return classifier.predict(classifier.place(data.source.read(rows, framing)))
+            return classifier.predict(classifier.place(data.read(rows, framing)))
 
-        labels, targets = class_numbers(data, ModelClasses(classifier.classes, model.class_names, predict))
-        if labels is None:
+        names = model.class_names
+        if names is not None and len(names) != classifier.classes:
+            raise EpsballError(
+                f"{model.name} has {classifier.classes} classes, but {len(names)} class names: {some_of(names, 3)}. "
+                "List exactly its classes, in order and one a line, in a file for --classes."
+            )
+        if data.labels is None:
             note(f"There are no labels, so what {model.name} predicts for each clean image is taken as its label.")
-        return cls(data, classifier, framing, labels, targets)
+            return cls(data, classifier, framing, None, None, names and [without_id(name) for name in names])
+        numbering = Numbering(data, ModelClasses(classifier.classes, names, predict))
+        return cls(data, classifier, framing, numbering.labels(), usable_targets(numbering), numbering.names, numbering)
+
+    def table_targets(self) -> Tensor:
+        """The classes to aim at, or an error that says why the data gives none."""
+        if self.numbering is None:
+            raise EpsballError("The data has no labels, and so no column of target classes.")
+        return self.numbering.targets()
 
     def __len__(self) -> int:
         return len(self.data)
@@ -64,7 +81,7 @@ class Samples:
         return [self.data.names[row] for row in self.ids(positions).tolist()]
 
     def pixels(self, rows: Sequence[int]) -> Tensor:
-        pixels = self.data.source.read(rows, self.framing)
+        pixels = self.data.read(rows, self.framing)
         if pixels.shape[1:] != self.classifier.example.shape[1:]:
             raise EpsballError(f"{self.data.names[rows[0]]!r} differs in size from the first images. Give --size.")
         return pixels

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from epsball.attacks.attack import Attack
 from epsball.attacks.catalogue import FILE_PART, parse_attack
+from epsball.data.class_lists import read_class_names
 from epsball.files import CARD
 from epsball.messages import EpsballError, Unavailable, note, require, silenced, unknown
 from epsball.models.loading import check_name
@@ -97,6 +98,8 @@ def _check_model(study: Study, named: Named, resources: Resources) -> None:
         if written.startswith("@") or not entry.model:
             continue
         require(entry.weights is None or Path(entry.weights).exists(), f"There are no weights at {entry.weights}.")
+        if entry.classes:
+            read_class_names(Path(entry.classes))
         for name in split_name(entry.model)[0]:
             check_name(name, aliases=study.models)
             architecture = read_card(Path(name))["architecture"] if Path(name, CARD).is_file() else name

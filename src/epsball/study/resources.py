@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import torch
 
+from epsball.data.class_lists import read_class_names
 from epsball.data.dataset import Dataset
 from epsball.data.opening import dataset
 from epsball.data.remote import is_remote
@@ -51,7 +52,9 @@ class Resources:
             elif name and os.path.exists(self.path(name)):
                 name = str(self.path(name))
             weights = entry.weights or weights
-            yield member, entry.model_copy(update={"model": name, "weights": weights and str(self.path(weights))})
+            files = {"weights": weights, "classes": entry.classes}
+            paths = {key: file and str(self.path(file)) for key, file in files.items()}
+            yield member, entry.model_copy(update={"model": name, **paths})
 
     def model(self, named: Named, seed: int) -> Model:
         members = [self._member(member, entry, seed) for member, entry in self.entries(named)]
@@ -131,4 +134,5 @@ def _entry(entries: dict[str, T], name: str) -> T | None:
 
 def load_entry(entry: ModelEntry) -> Model:
     options = entry.model_dump(include={"weights", "mean", "std", "size", "blocks"})
-    return load(str(entry.model), pretrained=not entry.fresh, **options)
+    names = read_class_names(Path(entry.classes)) if entry.classes else None
+    return load(str(entry.model), pretrained=not entry.fresh, class_names=names, **options)

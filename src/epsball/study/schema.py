@@ -47,6 +47,8 @@ class ModelEntry(Section):
     mean: Many[float] | None = None
     std: Many[float] | None = None
     size: Amount | None = None
+    classes: str | None = None
+    """A file that lists the model's class names."""
     blocks: str = ""
 
 

@@ -1,15 +1,16 @@
 """Making a trainable copy of a model that fits the data's size and classes."""
 
 import copy
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
 from epsball.data.dataset import Dataset
-from epsball.data.folders import training_classes
+from epsball.data.labels import are_all_among, own_classes
 from epsball.evaluation.samples import Samples
 from epsball.framing import Framing
 from epsball.messages import EpsballError, note, require, silenced
@@ -40,18 +41,22 @@ def adapt(original: Model, data: Dataset, device: torch.device) -> Adapted:
         model.float()
     model.framing = _framing(model, data)
     model.size = model.size or model.framing.size
-    sample = replace(data, rows=data.rows[:: max(len(data) // _SAMPLE, 1)][:_SAMPLE])
+    sample = data.subset(limit=_SAMPLE)
     with silenced():
-        classifier = Classifier(model, data.source.read(data.rows[:2], model.framing), device)
+        classifier = Classifier(model, data.read(data.rows[:2], model.framing), device)
         works = _works_on(model, sample, device)
-    names, count = _classes(data)
+    names, count = _classes(data, model.class_names)
     renamed = names is not None and model.class_names is not None and set(names) != set(model.class_names)
     if works or (count == classifier.classes and not renamed):
         model.class_names = model.class_names or (tuple(names) if names and count == classifier.classes else None)
         return Adapted(model, False, fresh=not works and not _looks_trained(model))
-    require(data.label_base is not None, "It is not clear what the labels count from. Give --label-base 0 or 1.")
+    # With a class for each number from 1 up, the new head leaves only one reading.
+    clear = names or data.known_base() is not None or len(data.every_label()) == count
+    require(bool(clear), "It is not clear what the labels count from. Give --label-base 0 or 1.")
     require(count >= 2, "Training needs at least two classes.")
     model.new_heads = _replace_heads(model, classifier, count)
+    if names is None and model.class_names and len(model.class_names) == count:
+        names = list(model.class_names)  # from --classes, since the old head had another size
     model.class_names = tuple(names) if names else None
     note(f"{model.name} gets a new head for the data's {count} classes.")
     return Adapted(model, True, fresh=not _looks_trained(model))
@@ -75,7 +80,7 @@ def private_copy(model: Model) -> Model:
 def _framing(model: Model, data: Dataset) -> Framing:
     """Small images keep their size and the model enlarges them, so that eps is measured at the data's resolution."""
     rows = data.rows[:: max(len(data) // 16, 1)]
-    sizes = {data.source.read([row], Framing()).shape[2:] for row in rows}
+    sizes = {data.read([row], Framing()).shape[2:] for row in rows}
     height, width = next(iter(sizes))
     wanted = model.framing.size
     if wanted is None or (len(sizes) == 1 and (data.path is None or height * width <= wanted[0] * wanted[1])):
@@ -83,15 +88,17 @@ def _framing(model: Model, data: Dataset) -> Framing:
     return model.framing
 
 
-def _classes(data: Dataset) -> tuple[list[str] | None, int]:
-    labels = set(data.labels or ())
+def _classes(data: Dataset, listed: Sequence[str] | None) -> tuple[list[str] | None, int]:
+    """Their names and number. Names that the user has listed keep their order."""
+    labels = data.every_label()
     if all(isinstance(label, str) for label in labels):
-        folders = training_classes(data.path) if data.path else []
-        names = folders if labels <= set(folders) else sorted(map(str, labels))
+        names = own_classes(data)
+        if listed and len(listed) == len(names) and are_all_among(names, listed):
+            names = list(listed)
         return names, len(names)
     if data.class_names:
         return list(data.class_names), len(data.class_names)
-    base = int(0 not in labels) if data.label_base is None else data.label_base
+    base = 1 if (known := data.known_base()) is None else known
     return None, max(label for label in labels if isinstance(label, int)) + 1 - base
 
 

@@ -16,7 +16,7 @@ def read_images(data: Dataset, model: Model, device: torch.device, title: str) -
     samples = Samples.of(data, model, device, None)
     if samples.labels is None:
         raise EpsballError(f"The {title} have no labels.")
-    like = data.source.read(data.rows[:1], samples.framing)
+    like = data.read(data.rows[:1], samples.framing)
     pixels = gathered(f"Reading the {title}", like, len(data), lambda rows: samples.pixels(data.rows[rows]), device)
     return ImageSet(pixels, samples.labels, torch.arange(len(data)))
 
