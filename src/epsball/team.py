@@ -72,9 +72,8 @@ def teamwork() -> Iterator[None]:
     if ours and torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
     if ours:
-        processes.init_process_group(
-            "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=_LONGEST_WAIT
-        )
+        has_nccl = torch.cuda.is_available() and processes.is_nccl_available()  # on Windows, gloo serves GPUs too
+        processes.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo", timeout=_LONGEST_WAIT)
     token = _current.set(Team(processes.get_rank(), processes.get_world_size()))
     try:
         yield

@@ -1,7 +1,9 @@
 """Choosing hardware, and borrowing a user's model and process without leaving a trace."""
 
 import ctypes
+import os
 import platform
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -9,11 +11,26 @@ from typing import Any
 import torch
 from torch import nn
 
-from epsball.messages import EpsballError, note, require, unknown
+from epsball.messages import EpsballError, OutOfMemory, note, require, unknown
 
 Device = str | torch.device | None
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+_ISAS_WITHOUT_BF16 = ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX2_VNNI_2", "AVX512_CORE", "AVX512_CORE_VNNI")
+_AMD_GPUS_WITHOUT_BF16 = ("gfx8", "gfx900", "gfx906", "gfx10")
+
+_OUT_OF_MEMORY = re.compile(
+    r"""
+    out.?of.?(device.|host.)?memory     # CUDA, HIP, MPS and XPU
+    | can(no|')t\ allocate\ memory      # the CPU, on Linux and macOS
+    | not\ enough\ memory               # the CPU, on Windows
+    | bad.alloc                         # C++
+    | alloc(ation)?_?failed             # cuBLAS, cuDNN, cuFFT and AMD's counterparts
+    | invalid\ buffer\ size             # MPS, for one tensor that is too large
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
 def pick_device(device: Device) -> torch.device:
@@ -39,15 +56,22 @@ def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 def _has_native_bf16(device: torch.device) -> bool:
     """Emulated bf16 is slower than fp32."""
+    if device.type == "cuda" and torch.version.hip:
+        return not torch.cuda.get_device_properties(device).gcnArchName.startswith(_AMD_GPUS_WITHOUT_BF16)
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    return device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    if device.type != "cpu" or not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        return False
+    # The processor may have instructions that torch or oneDNN has been told not to use.
+    highest_isa = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA", "")
+    allowed = torch.backends.cpu.get_cpu_capability() == "AVX512" and highest_isa.upper() not in _ISAS_WITHOUT_BF16
+    return allowed and torch.cpu._is_avx512_bf16_supported()
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On a CPU or Apple's GPU, torch raises a plain RuntimeError."""
-    said = any(text in str(error) for text in ("can't allocate memory", "out of memory"))
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (isinstance(error, RuntimeError) and said)
+    """Only torch's own GPU allocators have an error class for it. All others raise a plain RuntimeError."""
+    said = isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None
+    return said or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 @contextmanager
@@ -61,7 +85,8 @@ def unless_out_of_memory() -> Iterator[None]:
 
 
 def halved(batch_size: int, name: str) -> int:
-    require(batch_size > 1, f"Not even one image fits in memory with {name}. Free the device, or use another.")
+    if batch_size <= 1:
+        raise OutOfMemory(f"Not even one image fits in memory with {name}. Free the device, or use another.")
     note(f"Memory ran out, so {name} now takes {batch_size // 2} images at a time.")
     return batch_size // 2
 
@@ -81,16 +106,39 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def true_fp32(device: torch.device) -> Iterator[None]:
-    """CUDA runs fp32 convolutions in TF32 by default, and `set_float32_matmul_precision` affects CPUs too."""
+    """CUDA runs fp32 convolutions in TF32 by default, and `set_float32_matmul_precision` affects CPUs too.
+
+    torch has old flags and new ones for this, and reading an old one raises if they disagree. So both are set.
+    """
     libraries: Any = torch.backends
-    backends = [libraries.mkldnn.matmul, libraries.mkldnn.conv]
-    backends += [libraries.cuda.matmul, libraries.cudnn.conv] if device.type == "cuda" else []
+    cudnn, mkldnn = libraries.cudnn, libraries.mkldnn
+    backends = [cudnn, cudnn.conv, cudnn.rnn] if device.type == "cuda" else []
+    backends += [libraries.cuda.matmul, mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
     with ExitStack() as restore:
+        restore.callback(_restore_precisions, [(backend, backend.fp32_precision) for backend in backends])
         for backend in backends:
-            if backend.fp32_precision in ("tf32", "bf16"):
-                restore.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-                backend.fp32_precision = "ieee"
+            backend.fp32_precision = "ieee"
+        restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+        if device.type == "cuda" and _old_cudnn_flag_is_on():
+            restore.callback(setattr, cudnn, "allow_tf32", True)
+            cudnn.allow_tf32 = False
         yield
+
+
+def _old_cudnn_flag_is_on() -> bool:
+    try:
+        return torch.backends.cudnn.allow_tf32
+    except RuntimeError:  # it disagrees with the new flags, which are off
+        return True
+
+
+def _restore_precisions(precisions: list[tuple[Any, str]]) -> None:
+    """A backend that followed a wider setting, such as `torch.backends.fp32_precision`, follows it again."""
+    for backend, precision in precisions:
+        backend.fp32_precision = "none"
+        if backend.fp32_precision != precision:
+            backend.fp32_precision = precision
 
 
 @contextmanager

@@ -1,10 +1,12 @@
 """Optimisers, their schedule, and weight averaging."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from epsball.models.runtime import pick_dtype
 from epsball.training.plan import Plan
 
 _WARM_UP, _DECAY = 0.03, 0.7
@@ -36,7 +38,8 @@ class Optimiser:
         # Muon takes matrices only, so it gets flat views that share the weights' memory.
         self._views = [_as_matrix(weight.detach()) for weight in self._matrices]
         if self._views:
-            self._parts.append(torch.optim.Muon(self._views, plan.learning_rate, plan.weight_decay, momentum=0.9))
+            muon = torch.optim.Muon if pick_dtype("auto", self._views[0].device) == torch.bfloat16 else _Fp32Muon
+            self._parts.append(muon(self._views, plan.learning_rate, plan.weight_decay, momentum=0.9))
         self._rates = [[group["lr"] for group in part.param_groups] for part in self._parts]
 
     def step(self, step: int, steps: int) -> None:
@@ -54,6 +57,36 @@ class Optimiser:
     def load_state_dict(self, states: list[dict[str, Any]]) -> None:
         for part, state in zip(self._parts, states, strict=True):
             part.load_state_dict(state)
+
+
+class _Fp32Muon(torch.optim.Muon):
+    """torch's Muon, with the same state, but without its bf16, which is many times slower where it is emulated."""
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:
+        (group,) = self.param_groups
+        rate, momentum = group["lr"], group["momentum"]
+        for weight in group["params"]:
+            if weight.grad is None:
+                continue
+            if not self.state[weight]:
+                self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+            velocity = self.state[weight]["momentum_buffer"].lerp_(weight.grad, 1 - momentum)
+            update = _orthogonalised(weight.grad.lerp(velocity, momentum), group)
+            rows, columns = weight.shape
+            weight.mul_(1 - rate * group["weight_decay"]).sub_(update, alpha=rate * math.sqrt(max(1, rows / columns)))
+
+
+def _orthogonalised(matrix: Tensor, options: dict[str, Any]) -> Tensor:
+    """The Newton-Schulz iteration, which brings every singular value near 1."""
+    if len(matrix) > matrix.shape[1]:
+        return _orthogonalised(matrix.T, options).T
+    linear, cubic, quintic = options["ns_coefficients"]
+    matrix = matrix / matrix.norm().clamp_min(options["eps"])
+    for _ in range(options["ns_steps"]):
+        gram = matrix @ matrix.T
+        matrix = matrix.addmm(gram.addmm(gram, gram, beta=cubic, alpha=quintic), matrix, beta=linear)
+    return matrix
 
 
 def _as_matrix(weight: Tensor) -> Tensor:
