@@ -112,6 +112,30 @@ def test_each_attack_uses_its_whole_budget(recipe, reach):
     assert (last.adversarial - last.clean).abs().max() == pytest.approx(reach * 8 / 255, rel=0.01)
 
 
+def test_n_fgsm_starts_from_a_valid_image():
+    seen = []
+
+    def record(images):
+        seen.append(images.detach().clone())
+        return images
+
+    model = toys.Wrapped(toys.linear(3, (3, 16, 16)), before=record)
+    eb.train(model, toys.pictures(20).round(), torch.arange(20) % 3, "n-fgsm", eps=0.25, epochs=1, batch_size=8)
+    assert [float(bound) for bound in torch.cat(seen).aminmax()] == [0, 1]
+
+
+def test_generated_images_that_the_model_cannot_label_are_left_out():
+    def nan_if_white(images):
+        return images.masked_fill((images == 1).flatten(1).all(1).view(-1, 1, 1, 1), torch.nan)
+
+    images, labels = toys.stripes(40, seed=2)
+    images[2::4] = 1
+    model = toys.Wrapped(toys.linear(3, (3, 16, 16)), before=nan_if_white)
+    with pytest.warns(eb.EpsballWarning, match="NaN for .* generated images"):
+        result = train("ddpm", model, count=40, eps=0.5, epochs=1, generated=eb.dataset(images, labels))
+    assert math.isfinite(result.history[0]["loss"])
+
+
 def test_stochastic_training_leaves_a_share_of_batches_or_epochs_clean():
     def left_clean(recipe):
         batches = batches_of(recipe, epochs=16, count=144, batch_size=8, steps=1)

@@ -1,13 +1,17 @@
 """The files from which an interrupted run carries on."""
 
 import io
+import zipfile
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch.utils.serialization import config
 
 from epsball.files import CARD, write_atomically
-from epsball.messages import note, require
+from epsball.messages import EpsballError, first_line, note, require
 from epsball.models import trained
+from epsball.models.runtime import is_out_of_memory
 from epsball.team import team
 from epsball.training.loop import Trainer
 
@@ -21,19 +25,47 @@ def save(trainer: Trainer, folder: Path) -> None:
     if not team().leads:
         return
     buffer = io.BytesIO()
-    torch.save({"format_version": FORMAT_VERSION, **trainer.state_dict()}, buffer)
+    with config.patch("save.compute_crc32", True):  # type: ignore[attr-defined]
+        torch.save({"format_version": FORMAT_VERSION, "run": trainer.identity, **trainer.state_dict()}, buffer)
     write_atomically(folder / RESUME, buffer.getbuffer())
     _save_weights(trainer, folder)
 
 
 def resume(trainer: Trainer, folder: Path) -> None:
+    """Carries on from a state that is whole and this run's own, and from it mends the weights beside it."""
     if not (folder / RESUME).exists():
+        if (folder / trained.BEST).exists() or (folder / trained.LAST).exists():
+            raise _cannot_carry_on(folder, "is missing")
         return
-    state = torch.load(folder / RESUME, "cpu", weights_only=True)
+    state = _read_state(folder)
     require(state["format_version"] <= FORMAT_VERSION, f"{folder} was written by a newer epsball. Upgrade it.")
+    if state.get("run", trainer.identity) != trainer.identity:
+        raise _cannot_carry_on(folder, "belongs to another run")
     trainer.load_state_dict(state)
     team().lead(lambda: _save_weights(trainer, folder))
     note(f"Carrying on after epoch {len(trainer.history)}.")
+
+
+def _read_state(folder: Path) -> dict[str, Any]:
+    try:
+        with zipfile.ZipFile(folder / RESUME) as archive:
+            if archive.testzip() is not None:  # torch.load does not look at the checksums
+                raise zipfile.BadZipFile("a checksum is wrong")
+        state: dict[str, Any] = torch.load(folder / RESUME, "cpu", weights_only=True)
+    except Exception as error:  # damage gives errors of many kinds, by where it lies
+        if is_out_of_memory(error) or isinstance(error, PermissionError):
+            raise
+        raise _cannot_carry_on(folder, f"is damaged ({first_line(error)})") from error
+    if not isinstance(state, dict) or "format_version" not in state:
+        raise _cannot_carry_on(folder, "was not written by epsball train")
+    return state
+
+
+def _cannot_carry_on(folder: Path, cause: str) -> EpsballError:
+    return EpsballError(
+        f"{folder / RESUME} {cause}, so training cannot carry on. The weights beside it are left as they are. "
+        "Put this run's own file back, or train afresh: give --overwrite, or choose another --out."
+    )
 
 
 def _save_weights(trainer: Trainer, folder: Path) -> None:

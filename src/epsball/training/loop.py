@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from epsball.attacks.attack import describe
 from epsball.attacks.attacker import precision_for
-from epsball.messages import EpsballError, logger, require, silenced
+from epsball.messages import EpsballError, logger, require, silenced, warn
 from epsball.models.checkpoints import State
 from epsball.models.classifier import Classifier
 from epsball.models.model import Model
@@ -18,6 +19,7 @@ from epsball.models.surrogate import Surrogate
 from epsball.progress import bar
 from epsball.rng import Rng
 from epsball.rows import chunks
+from epsball.shards import digest
 from epsball.team import team
 from epsball.training import watch
 from epsball.training.adapting import Adapted, private_copy
@@ -60,6 +62,10 @@ class Trainer:
         self.kept_epoch = 0
         self.weights = {name: weights_of(self._model) for name in ("before", "phase start")}
         """Also "best" and "last", once an epoch is done."""
+        # Fresh weights differ each time that they are made.
+        start = [tuple(value.shape) if adapted.fresh else value for value in self.weights["before"].values()]
+        self.identity = digest(describe(plan), material.real.labels, *material.validation.take(slice(None)), *start)
+        """Tells this run's state from another's."""
 
     def surrogate_of(self, model: Model) -> Surrogate:
         example = self._material.real.take(slice(2))[0]
@@ -213,10 +219,15 @@ def weights_of(model: Model) -> State:
 
 
 def relabelled(images: ImageSet, classifier: Classifier) -> ImageSet:
+    """The images with the model's answers as their labels, apart from those for which it has none."""
     labels = images.labels.clone()
     for rows in chunks(len(images), classifier.batch_size):
         labels[images.rows[rows]] = classifier.predict(classifier.place(images.take(rows)[0])).cpu()
-    return replace(images, labels=labels)
+    answered, name = labels[images.rows] >= 0, classifier.model.name
+    require(bool(answered.any()), f"{name} returns NaN for every generated image, so it cannot label them.")
+    if not answered.all():
+        warn(f"{name} returns NaN for {int((~answered).sum())} of {len(images)} generated images, which are left out.")
+    return replace(images, labels=labels).subset(answered)
 
 
 def _order(images: ImageSet, batches: int, size: int, seed: int, *site: int) -> Tensor:

@@ -21,7 +21,8 @@ class NoisyFgsm(Ascent):
 
     def init(self, problem: Problem) -> AscentState:
         noise = problem.threat.sample(problem.clean, problem.rng.at("start"))
-        return AscentState(problem.clean.add(noise, alpha=self.noise), problem.unknown_margin(), ())
+        start = problem.clean.add(noise, alpha=self.noise).clamp_(0, 1)
+        return AscentState(start, problem.unknown_margin(), ())
 
     def step(self, state: AscentState, problem: Problem, index: int) -> AscentState:
         direction = problem.threat.direction(self.slope(state.images, problem, index))
