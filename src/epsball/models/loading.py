@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from epsball.files import CARD
 from epsball.framing import Framing, Size, parse_size
-from epsball.messages import EpsballError, Unavailable, first_line, note, require, warn
+from epsball.messages import EpsballError, Unavailable, first_line, note, require
 from epsball.models import architectures, trained, zoos
 from epsball.models.blocks import find_blocks
 from epsball.models.checkpoints import State, load_weights, read_weights
@@ -53,7 +53,7 @@ def load(
     name = name or (model.strip() if isinstance(model, str) and defences else None)
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         if len(members) == 1:
-            base = _one(members[0], weights, pretrained, normalised=mean is not None)
+            base = _one(members[0], weights, pretrained)
         else:
             require(
                 all(one is None for one in (weights, mean, std)),
@@ -78,6 +78,9 @@ def load(
     loaded.blocks = tuple(blocks.replace(",", " ").split() if isinstance(blocks, str) else blocks) or base.blocks
     loaded.defences = (*defences, *base.defences)
     loaded.version = base.version if version is None else version
+    loaded.normalisation_is_guess = base.normalisation_is_guess and mean is None and std is None
+    loaded.lacks_head = base.lacks_head
+    loaded.bgr = base.bgr
     if blocks:
         find_blocks(loaded)  # a mistyped name fails here
     return loaded
@@ -89,7 +92,7 @@ def _listed(model: Any) -> list[Any]:
     return members
 
 
-def _one(model: ModelLike, weights: str | PathLike[str] | None, pretrained: bool, normalised: bool) -> Model:
+def _one(model: ModelLike, weights: str | PathLike[str] | None, pretrained: bool) -> Model:
     name = None
     if isinstance(model, str) and weights is None:
         model, weights = split_weights(model)
@@ -99,7 +102,7 @@ def _one(model: ModelLike, weights: str | PathLike[str] | None, pretrained: bool
         folder = Path(model).expanduser()
         loaded = _from_training(folder, path or folder / trained.BEST)
     else:
-        loaded = _with_weights(model, path, pretrained, normalised)
+        loaded = _with_weights(model, path, pretrained)
     loaded.name = name or loaded.name
     return loaded
 
@@ -109,7 +112,7 @@ def _ensemble(members: list[Model]) -> Model:
     return Model(Ensemble(members), "+".join(one.name for one in members), first.framing, class_names=first.class_names)
 
 
-def _with_weights(model: ModelLike, path: Path | None, pretrained: bool, normalised: bool) -> Model:
+def _with_weights(model: ModelLike, path: Path | None, pretrained: bool) -> Model:
     """`path` is a checkpoint or a folder that `train` wrote."""
     from_training = path is not None and (path / CARD).is_file()
     state = None if path is None else read_weights(path / trained.BEST if from_training else path)
@@ -118,13 +121,14 @@ def _with_weights(model: ModelLike, path: Path | None, pretrained: bool, normali
         base = _by_name(str(model).strip(), {} if state is None and not pretrained else state).eval()
         base.origin = base.origin or str(model).strip()
     else:
-        base = _wrapped(model, getattr(model, "__name__", type(model).__name__), normalised or from_training)
+        base = _wrapped(model, getattr(model, "__name__", type(model).__name__))
     if path is None or state is None:
         return base
     if from_training:
         return trained.restore(base, path, state)
     load_weights(base.module, state, path)
     base.folder = path.parent
+    base.normalisation_is_guess |= isinstance(model, str | PathLike) and not python_file(str(model))
     return base
 
 
@@ -197,13 +201,13 @@ def _by_name(name: str, weights: State | None) -> Model:
 
 def _from_file(path: Path, function: str) -> Model:
     built = built_from(path, function, lambda build: build())
-    model = _wrapped(built, function, normalised=False)
+    model = _wrapped(built, function)
     model.name, model.origin = function, f"{path.resolve()}:{function}"
     model.new_heads = []
     return model
 
 
-def _wrapped(network: Any, name: str, normalised: bool) -> Model:
+def _wrapped(network: Any, name: str) -> Model:
     require(callable(network), f"A model is a name, a module or a function, not a {type(network).__name__}.")
     while isinstance(network, nn.DataParallel) or hasattr(network, "_orig_mod"):  # compiled code would ignore hooks
         network = network.module if isinstance(network, nn.DataParallel) else network._orig_mod
@@ -211,12 +215,11 @@ def _wrapped(network: Any, name: str, normalised: bool) -> Model:
         return network
     if not isinstance(network, nn.Module):
         return Model(network, name, Framing())
-    if hasattr(network, "pretrained_cfg") and not normalised:
-        warn(
-            "This timm model gets images in [0, 1] with no normalisation. If its weights expect one, load it by name "
-            "or pass mean and std to epsball.load."
-        )
     first = next((module for module in network.modules() if isinstance(module, nn.Conv2d)), None)
     channels = first.in_channels if first is not None and first.in_channels in (1, 3) else None
     patches = getattr(network, "patch_embed", None) or getattr(network, "stem", None)
-    return Model(network, name, Framing(getattr(patches, "img_size", None), channels))
+    model = Model(network, name, Framing(getattr(patches, "img_size", None), channels))
+    # These libraries leave normalisation to the caller.
+    library = type(network).__module__.partition(".")[0]
+    model.normalisation_is_guess = hasattr(network, "pretrained_cfg") or library in ("torchvision", "transformers")
+    return model

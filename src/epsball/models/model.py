@@ -1,7 +1,8 @@
 """A network together with its preprocessing."""
 
+import copy
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,12 @@ class Model(nn.Module):
         """Patterns for the names of its blocks, where their family is not known."""
         self.version: str | None = None
         """The user's word for what it computes, where that cannot be hashed."""
+        self.normalisation_is_guess = False
+        """Nothing says which normalisation these weights were trained with."""
+        self.lacks_head = False
+        """The network gives features, and no class scores."""
+        self.bgr = False
+        """The network takes its channels in reverse order, and so do `mean` and `std`."""
         self.defences: tuple[Callable[[Tensor], Tensor], ...] = ()
         self.class_names = None if class_names is None else tuple(class_names)
         device = next(self.parameters(), torch.empty(0)).device
@@ -69,6 +76,14 @@ class Model(nn.Module):
             raise EpsballError(f"{self.name} is a function, and only a module has weights to load or train.")
         return self.network
 
+    def with_network(self, network: Callable[[Tensor], Any]) -> "Model":
+        """A model that is otherwise the same. Setting its attributes leaves this one as it is."""
+        twin = copy.copy(self)
+        twin._modules = dict(self._modules)
+        twin._buffers = dict(self._buffers)
+        twin.network = network
+        return twin
+
     def defended(self, images: Tensor) -> Tensor:
         for defence in self.defences:
             images = defence(images)
@@ -79,6 +94,8 @@ class Model(nn.Module):
         if size is not None and images.shape[-2:] != size:
             shrinks = size[0] < images.shape[-2] or size[1] < images.shape[-1]
             images = F.interpolate(images, size, mode="bilinear", antialias=shrinks)
+        if self.bgr:
+            images = images.flip(-3)
         if self.mean is not None:
             images = images - self.mean
         if self.std is not None:
@@ -89,12 +106,19 @@ class Model(nn.Module):
         """What happens to a picture before the network sees it, in a form fit for JSON."""
         statistics = {"mean": self.mean, "std": self.std}
         listed = {name: None if value is None else value.flatten().tolist() for name, value in statistics.items()}
-        return {"framing": asdict(self.framing), "size": self.size, **listed}
+        steps: dict[str, Any] = {"framing": asdict(self.framing), "size": self.size, "bgr": self.bgr, **listed}
+        steps["defences"] = [repr(defence) for defence in self.defences]
+        if hasattr(self.network, "transform_input"):
+            steps["transform_input"] = bool(self.network.transform_input)
+        if isinstance(self.network, Ensemble):
+            steps["members"] = [member.preprocessing() for member in self.network.members]
+        return steps
 
     def fingerprint(self) -> str:
         """A hash of the weights and the preprocessing."""
-        nested = [part for one in self.modules() if isinstance(one, Model) for part in (*one.defences, *one.blocks)]
-        return hash_weights(self, repr(self.size) + "".join(map(repr, nested)))
+        models = [one for one in self.modules() if isinstance(one, Model)]
+        nested = "".join(repr(part) for one in models for part in (*one.defences, *one.blocks))
+        return hash_weights(self, repr(self.size) + nested + "".join("bgr" for one in models if one.bgr))
 
 
 class Ensemble(nn.Module):
@@ -111,9 +135,22 @@ class Ensemble(nn.Module):
 
 def hash_weights(module: nn.Module, settings: str = "") -> str:
     digest = hashlib.sha256(settings.encode())
-    for tensor in (*module.parameters(), *module.buffers()):
-        digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
+    for tensor in (*module.parameters(), *module.buffers(), *_packed_weights(module)):
+        values = tensor.detach().cpu()
+        values = (values.dequantize() if values.is_quantized else values.to_dense()).flatten()
+        if values.stride() != (1,):  # a view as bytes needs it, even of one value
+            values = values.clone(memory_format=torch.contiguous_format)
+        digest.update(values.view(torch.uint8).numpy().data)
     return digest.hexdigest()[:16]
+
+
+def _packed_weights(module: nn.Module) -> Iterator[Tensor]:
+    """A quantised layer keeps its weights outside its parameters and buffers."""
+    for layer in module.modules():
+        if hasattr(layer, "_packed_params") and not isinstance(layer, torch.jit.ScriptModule):
+            for value in layer.state_dict().values():
+                parts = value if isinstance(value, tuple) else (value,)
+                yield from (part for part in parts if isinstance(part, Tensor))
 
 
 def _scores(output: Any) -> Tensor:
