@@ -185,6 +185,21 @@ def test_a_device_without_float64_runs_every_job(dtype, tmp_path):
         eb.train(model, images, labels, epochs=1, out=tmp_path / "train", **options)
 
 
+@second_device.test
+def test_jobs_and_models_work_under_the_callers_default_device(tmp_path):
+    model = toys.Wrapped(toys.cnn(3), after=lambda logits: logits + torch.zeros(3))
+    images, labels = toys.stripes(20)
+    options = {"device": NAME, "eps": 0.3}
+    torch.set_default_device(NAME)
+    try:
+        with brief_suites():
+            assert eb.attack(model, images, labels, "pgd", out=tmp_path, **options).success.all()
+            assert eb.train(model, images, labels, epochs=1, **options).robust_accuracy == 0
+        assert torch.zeros(1).device.type == NAME
+    finally:
+        torch.set_default_device(None)
+
+
 @pytest.mark.parametrize("given", ["cpu", NAME])
 @second_device.test
 def test_a_job_is_isolated_on_whichever_device_its_model_lands(given):

@@ -5,7 +5,8 @@ import os
 import platform
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -31,6 +32,8 @@ _OUT_OF_MEMORY = re.compile(
     """,
     re.IGNORECASE | re.VERBOSE,
 )
+
+_callers_default_device: ContextVar[torch.device | None] = ContextVar("default device", default=None)
 
 
 def pick_device(device: Device) -> torch.device:
@@ -93,12 +96,13 @@ def halved(batch_size: int, name: str) -> int:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode, with each module's own mode put back afterwards."""
+    """Eval mode, with each module's own mode put back afterwards, and the default device that the model expects."""
     in_training = [module for module in model.modules() if module.training]
     try:
         for module in in_training:
             module.training = False
-        yield
+        with _callers_default_device.get() or nullcontext():
+            yield
     finally:
         for module in in_training:
             module.training = True
@@ -158,7 +162,7 @@ def reusing_memory() -> Iterator[None]:
 
 @contextmanager
 def isolated(seed: int, device: torch.device) -> Iterator[None]:
-    """Shields a job from the caller's autograd and autocast modes, and the caller from the job's random draws.
+    """Shields a job from the caller's autograd, autocast and default device, and the caller from its random draws.
 
     That holds on `device`, on the CPU, and on every other device that may hold a model's weights.
     """
@@ -169,10 +173,21 @@ def isolated(seed: int, device: torch.device) -> Iterator[None]:
         torch.no_grad(),
         torch.autocast("cpu", enabled=False),
         torch.autocast(accelerator.type, enabled=False),
+        _cpu_by_default(),
         own_draws(seed, accelerator),
         true_fp32(accelerator),
         reusing_memory(),
     ):
+        yield
+
+
+@contextmanager
+def _cpu_by_default() -> Iterator[None]:
+    """After `torch.set_default_device`, a job's own labels and ids still belong on the CPU."""
+    with ExitStack() as stack:
+        if (default := torch.get_default_device()).type != "cpu":  # a default device slows every call to torch
+            stack.callback(_callers_default_device.reset, _callers_default_device.set(default))
+            stack.enter_context(torch.device("cpu"))
         yield
 
 
