@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,9 +11,33 @@ from dataclasses import dataclass, field
 
 logger = logging.getLogger("epsball")
 
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+"""Control characters but tab and newline, those that turn text round, and a file name's undecodable bytes."""
+
+
+def printable(text: str) -> str:
+    """Text that a terminal or a document shows and does not obey. ESC becomes the four characters \\x1b."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    return printable(re.sub(r"\s*[\t\n]\s*", " ", text))
+
+
+def _make_printable(record: logging.LogRecord) -> bool:
+    record.msg = printable(record.getMessage())
+    record.args = ()
+    return True
+
+
+logger.addFilter(_make_printable)
+
 
 class EpsballError(ValueError):
     """A mistake in the input. The message names the cause and the cure."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class DifferentJob(EpsballError):
@@ -71,7 +96,7 @@ def warn(text: str) -> None:
     said = _current.get(Messages()).warnings
     if text not in said and not _silent.get():
         said.append(text)
-        warnings.warn(text, EpsballWarning, stacklevel=2)
+        warnings.warn(printable(text), EpsballWarning, stacklevel=2)
 
 
 def note(text: str) -> None:
@@ -97,6 +122,11 @@ def require(condition: bool, message: str) -> None:
 
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def cause(error: BaseException) -> str:
+    """Any error in a line or two. One that is not epsball's own is named by its type."""
+    return str(error) if isinstance(error, EpsballError) else f"{type(error).__name__}: {first_line(error)}"
 
 
 def some_of(names: Iterable[object], most: int = 5) -> str:
