@@ -283,3 +283,50 @@ def test_a_sweep_over_targets_has_a_folder_for_each_cell_and_marks_an_ensembles_
     result = study.run(write(text + "sweep = { q = [25, 75] }"), tmp_path / "out")
     assert not (tmp_path / "out" / "earlier").exists()
     assert [cell["white_box"] for cell in result.cells[0]["summary"]["cells"][:3]] == [True, False, True]
+
+
+BROKEN = """
+import sys
+from toys import Wrapped, cnn
+
+def fail(error):
+    raise error
+
+def while_running():
+    return Wrapped(cnn(), before=lambda images: images if len(images) < 9 else fail(RuntimeError("it broke")))
+
+def while_loading():
+    fail(RuntimeError("it broke"))
+
+def by_exiting():
+    sys.exit("it broke")
+"""
+
+
+@pytest.mark.parametrize("how", ["while_running", "while_loading", "by_exiting"])
+def test_the_other_cells_run_whatever_one_raises(cli, write, tmp_path, how):
+    (tmp_path / "broken.py").write_text(BROKEN)
+    text = f'[[evaluate]]\nname = "e"\ndata = "stripes"\nmodel = ["broken.py:{how}", "cnn"]\neps = 0'
+    code, output, _ = cli("run", write(text), "--out", tmp_path / "out")
+    assert code == 1
+    cells = json.loads((tmp_path / "out" / "summary.json").read_text())["cells"]
+    assert [cell["status"] for cell in cells] == ["failed", "done"]
+    assert all("it broke" in text for text in (output, (tmp_path / "out" / "report.html").read_text()))
+
+
+@pytest.mark.parametrize("left", ['{"format_version": 1, "ki', "", '{"format_version": 1}'])
+def test_a_damaged_summary_is_made_again(write, tmp_path, left):
+    path, out = write('[[evaluate]]\nname = "e"\ndata = "stripes"\nmodel = "cnn"\neps = 0'), tmp_path / "out"
+    study.run(path, out)
+    (out / "summary.json").write_text(left)
+    study.run(path, out)
+    assert json.loads((out / "summary.json").read_text())["cells"][0]["status"] == "done"
+    assert (out / "earlier" / "1" / "report.html").exists()
+    assert "damaged" not in (out / "tables" / "e.md").read_text()
+
+
+def test_a_warning_given_as_a_model_loads_stays_with_the_tables(write, tmp_path):
+    warns = "from epsball.messages import warn\nfrom toys import cnn\nwarn('Mind the gap.')"
+    (tmp_path / "net.py").write_text(warns)
+    study.run(write('[[evaluate]]\nname = "e"\ndata = "stripes"\nmodel = "net.py:cnn"\neps = 0'), tmp_path / "out")
+    assert all("Mind the gap." in (tmp_path / "out" / name).read_text() for name in ("report.html", "tables/e.tex"))

@@ -1,13 +1,22 @@
 """The `epsball` command. Its modules import torch only once a command runs, so that help is instant."""
 
+import errno
 import os
 import sys
+import traceback
+from typing import NoReturn
 
 import typer
 
 from epsball.cli import attacking, demo, evaluating, listing, options, studies, terminal, training
-from epsball.messages import EpsballError, first_line
+from epsball.cli.command import Command, Failure
+from epsball.messages import EpsballError, cause
+from epsball.progress import sharing_log
 from epsball.team import teamwork
+
+MISTAKE = 2
+CRASH = 3
+_ERRORS_OF_PLACE = (errno.ENOENT, errno.EACCES, errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 app = typer.Typer(
     help="Find out how easily an image classifier is fooled. Add --debug to any command to see tracebacks.",
@@ -20,23 +29,43 @@ for command in (
     *(demo.demo, evaluating.evaluate, attacking.attack, attacking.transfer, training.train, training.generate),
     *(attacking.fit_heads, studies.run, studies.report),
 ):
-    app.command()(options.grouped(command))
-app.command("list")(listing.list_)
+    app.command(cls=Command)(options.grouped(command))
+app.command("list", cls=Command)(listing.list_)
 
 
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     if not sys.stderr.isatty():  # the Hub's libraries would draw their bars into a log
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    if "--debug" not in arguments:  # and announce each retry
+    debug = "--debug" in arguments
+    if not debug:  # and announce each retry
         os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     try:
-        with teamwork(), terminal.showing_messages():
+        with teamwork(), terminal.showing_messages(debug), sharing_log():
             app([argument for argument in arguments if argument != "--debug"], prog_name="epsball")
-    except Exception as error:
-        if "--debug" in arguments:
-            raise
-        expected = isinstance(error, EpsballError | OSError)
-        text = error if expected else f"{type(error).__name__}: {first_line(error)}\nAdd --debug for the traceback."
-        print(f"Error: {text}", file=sys.stderr)
-        raise SystemExit(2) from None
+    except Exception as raised:
+        error = (raised.__cause__ or raised) if isinstance(raised, Failure) else raised
+        if not debug:
+            _stop(error, debug)
+        sys.excepthook = lambda *_: _stop(error, debug)  # a debugger gets the error, and a shell still gets its code
+        raise
+    finally:
+        terminal.flush()
+
+
+def _stop(error: BaseException, debug: bool) -> NoReturn:
+    if debug:
+        terminal.say("".join(traceback.format_exception(error)), sys.stderr)
+    if _is_a_mistake(error):
+        terminal.say(f"Error: {error}", sys.stderr)
+        raise SystemExit(MISTAKE) from None
+    advice = "" if debug else " Add --debug for the traceback."
+    terminal.say(f"Error: {cause(error)}\nThis is a fault in epsball or in code that it ran.{advice}", sys.stderr)
+    raise SystemExit(CRASH) from None
+
+
+def _is_a_mistake(error: BaseException) -> bool:
+    """Of the system's errors, the user can mend those about a path or a disk."""
+    if isinstance(error, OSError):
+        return error.filename is not None or error.errno in _ERRORS_OF_PLACE
+    return isinstance(error, EpsballError)

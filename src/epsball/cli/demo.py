@@ -11,15 +11,20 @@ from epsball.cli.terminal import print_result
 
 SOURCE = "deit_tiny_patch16_224.fb_in1k"
 TARGETS = ("resnet18.a1_in1k", "mobilenetv2_100.ra_in1k", SOURCE)
+OUT = Path("epsball-demo")
 ATTACKS = ("bim", "mim", "mim+ma", "auto")
 
 
 def demo(
-    out: Annotated[Path, Option(help="The folder for the report.")] = Path("epsball-demo"),
+    out: Annotated[Path, Option(help="The folder for the report.")] = OUT,
+    overwrite: o.Overwrite = False,
     device: o.Device = None,
     as_json: o.Json = False,
 ) -> None:
     """Attack a few bundled photographs on one small model, and see whether that fools two others."""
     photos = Path(__file__).parent / "photos"
-    result = eb.transfer(SOURCE, TARGETS, photos, attacks=ATTACKS, passes=20, device=device, out=out, overwrite=True)
+    overwrite = overwrite or out == OUT  # only the demo's own folder is replaced unasked
+    result = eb.transfer(
+        SOURCE, TARGETS, photos, attacks=ATTACKS, passes=20, device=device, out=out, overwrite=overwrite
+    )
     print_result(result.summary, out, as_json)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument
 
-from epsball.cli.terminal import print_table
+from epsball.cli.terminal import print_table, say
 from epsball.messages import unknown
 
 
@@ -21,8 +21,8 @@ def list_(what: Annotated[str, Argument(help="attacks, recipes or studies")] = "
 def _attacks() -> None:
     from epsball.attacks.catalogue import BASES, MODIFIERS
 
-    print("An attack is a base and any modifiers, with options in brackets: mim(steps=50)+se+ma(keep=0.9)")
-    print("Every base also takes passes=N, restarts=N, and rivals=N to aim in turn at the N likeliest other classes.")
+    say("An attack is a base and any modifiers, with options in brackets: mim(steps=50)+se+ma(keep=0.9)")
+    say("Every base also takes passes=N, restarts=N, and rivals=N to aim in turn at the N likeliest other classes.")
     rows = [(name, base.summary, _defaults(base.attack.search)) for name, base in BASES.items()]
     print_table(["Base", "What it is", "Options"], rows)
     _print_modifiers(MODIFIERS)
@@ -31,8 +31,8 @@ def _attacks() -> None:
 def _recipes() -> None:
     from epsball.training.recipes import DEFAULT, METHODS, MODIFIERS, SEQUENCES
 
-    print(f"A recipe is one or more phases, such as clean(epochs=2),trades(steps=3)+awp. The default is {DEFAULT}.")
-    print("Every phase also takes epochs, eps, and clean, the chance that a batch is not attacked.")
+    say(f"A recipe is one or more phases, such as clean(epochs=2),trades(steps=3)+awp. The default is {DEFAULT}.")
+    say("Every phase also takes epochs, eps, and clean, the chance that a batch is not attacked.")
     rows = [(name, summary, _defaults(phase.search, phase.loss)) for name, (summary, phase) in METHODS.items()]
     rows += [(name, f"Paper: {phases}", "") for name, phases in SEQUENCES.items()]
     print_table(["Recipe", "What it is", "Options"], rows)

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from epsball.cli import options as o
-from epsball.cli.terminal import print_result
+from epsball.cli.terminal import print_result, say
 from epsball.messages import require
 from epsball.team import team
 
@@ -53,10 +53,14 @@ def report(folder: Annotated[Path, Argument(help="The --out of an earlier comman
         return
     with locked(folder):
         page = write_report(folder)
-    print(json.dumps(summary, indent=1) if as_json else f"Report: {page}\nTables: {folder / 'tables'}")
+    say(json.dumps(summary, indent=1) if as_json else f"Report: {page}\nTables: {folder / 'tables'}")
 
 
 def _pairs(given: list[str] | None, option: str) -> dict[str, str]:
+    pairs: dict[str, str] = {}
     for text in given or ():
         require("=" in text, f"{option} takes NAME=VALUE, with a name from the study, not {text!r}.")
-    return {name.strip(): value.strip() for name, _, value in (text.partition("=") for text in given or ())}
+        name, value = (part.strip() for part in text.split("=", 1))
+        first = pairs.setdefault(name, value)
+        require(first == value, f"{option} {name} takes one value, and was given {first!r}, {value!r}. Keep one.")
+    return pairs

@@ -3,23 +3,29 @@
 import io
 import json
 import logging
+import os
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TextIO
 
-from epsball.messages import EpsballWarning, logger
+from epsball.messages import EpsballWarning, logger, one_line, printable
 from epsball.team import team
+
+if TYPE_CHECKING:
+    from epsball.report.layout import Sheet
 
 
 @contextmanager
-def showing_messages() -> Iterator[None]:
+def showing_messages(debug: bool = False) -> Iterator[None]:
     """Notes and warnings as plain lines on standard error. In a team, only the leader speaks."""
     handler = logging.StreamHandler() if team().leads else logging.NullHandler()
     logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.DEBUG if debug else logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that a pipe's encoding lacks must not cost the figures
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings(), redirect_stdout(sys.stdout if team().leads else io.StringIO()):
             warnings.simplefilter("always", EpsballWarning)
@@ -29,52 +35,90 @@ def showing_messages() -> Iterator[None]:
         logger.removeHandler(handler)
 
 
+def say(text: str, stream: TextIO | None = None, end: str = "\n") -> None:
+    """Prints text as text. A reader that has gone, as `head` does, changes neither the work nor the exit code."""
+    stream = stream or sys.stdout
+    try:
+        print(printable(text), end=end, file=stream, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        say("", stream, end="")
+
+
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Column, Table
 
-    table = Table(*(Column(header, overflow="fold") for header in headers), box=box.SIMPLE_HEAD, pad_edge=False)
+    columns = (Column(one_line(header), overflow="fold") for header in headers)
+    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
     for row in rows:
-        table.add_row(*row)
-    Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 200).print(table)
+        table.add_row(*map(one_line, row))
+    console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 200)
+    say("".join(segment.text for segment in console.render(table)), end="")
 
 
 def print_result(summary: dict[str, Any], out: Path | None, as_json: bool) -> None:
     if as_json:
-        print(json.dumps(summary, indent=1))
+        say(json.dumps(summary, indent=1))
     else:
         _PRINTERS[summary["kind"]](summary)
     if out is not None and team().leads:
-        print(f"Report: {out / 'report.html'}", file=sys.stderr if as_json else sys.stdout)
+        say(f"Report: {out / 'report.html'}", sys.stderr if as_json else sys.stdout)
+
+
+def _print_warnings(warnings: Iterable[str]) -> None:
+    """Again under the figures, since standard error has scrolled by or gone elsewhere."""
+    for text in warnings:
+        say(f"Warning: {one_line(text)}")
+
+
+def _print_sheet(sheet: "Sheet") -> None:
+    from epsball.report.exports import heading, text_rows
+
+    say(heading(sheet))
+    header, *rows = text_rows(sheet, unit="%")
+    print_table(header, rows)
+
+
+def _print_success(summary: dict[str, Any]) -> None:
+    """The fooling rates, and then those of hitting the aim if there was one."""
+    from epsball.report.readings import is_targeted
+    from epsball.report.sheets import result_sheet
+
+    summary = summary | {"kind": "transfer"}
+    if is_targeted(summary):
+        unaimed = [{key: value for key, value in cell.items() if key != "targeted"} for cell in summary["cells"]]
+        _print_sheet(result_sheet(summary | {"cells": unaimed}))
+    _print_sheet(result_sheet(summary))
 
 
 def _print_transfer(summary: dict[str, Any]) -> None:
-    from epsball.report.tables import grid, percent, span
+    from epsball.report.readings import caveats
 
-    def show(cell: Any, targeted: bool) -> str:
-        rates = cell["targeted"] if targeted else cell
-        return f"{percent(rates['rate' if targeted else 'fooling_rate'])} ({span(rates['interval'])})"
-
-    targets, rows = grid(summary["cells"])
-    for targeted in (False, True) if "targeted" in summary["cells"][0] else (False,):
-        what = "Targeted success" if targeted else "Fooling"
-        print(f"{what} rate (95% interval), {summary['images']} images, {summary['norm']} {summary['eps_label']}")
-        names = [(cell["source"], cell["attack"]) for cell in summary["cells"][:: len(targets)]]
-        lines = [[*name, *(show(cell, targeted) for cell in row)] for name, row in zip(names, rows, strict=True)]
-        print_table(["Source", "Attack", *targets], lines)
+    _print_success(summary)
+    _print_warnings(caveats(summary))
 
 
 def _print_attack(summary: dict[str, Any]) -> None:
-    from epsball.report.tables import percent, span
+    from epsball.report.readings import accuracy_name, caveats
+    from epsball.report.tables import percent, with_interval
 
-    _print_transfer(summary)
-    print(f"Clean accuracy {percent(summary['clean_accuracy'])}, error rate {percent(summary['error_rate'])}")
-    print(f"Accuracy under this attack {percent(summary['robust_accuracy'])} ({span(summary['interval'])})")
+    _print_success(summary)
+    if summary["labelled"]:
+        say(f"Clean accuracy {percent(summary['clean_accuracy'])}, error rate {percent(summary['error_rate'])}")
+    attacked = with_interval(summary["robust_accuracy"], summary["interval"])
+    say(f"{accuracy_name(summary).capitalize()} under this attack {attacked}, of all {summary['images']} images")
+    _print_warnings(caveats(summary))
 
 
 def _print_evaluation(summary: dict[str, Any]) -> None:
-    from epsball.report.tables import percent, span
+    from epsball.report.readings import accuracy_name, caveats
+    from epsball.report.tables import with_interval
 
     labels = {point["eps"]: point["eps_label"] for point in summary["curve"]}
     stages = [
@@ -83,41 +127,46 @@ def _print_evaluation(summary: dict[str, Any]) -> None:
     ]
     if stages:
         print_table(["Stage", "eps", "Standing", "Broken", "Seconds"], stages)
-    print(f"{summary['images']} images, {summary['norm']}, {summary['suite']} suite; 95% intervals in brackets")
-    print(f"Clean accuracy: {percent(summary['clean_accuracy'])} ({span(summary['clean_interval'])})")
+    say(f"{summary['images']} images, {summary['norm']}, {summary['suite']} suite; 95% intervals in brackets")
+    clean = with_interval(summary["clean_accuracy"], summary["clean_interval"])
+    say(f"Clean accuracy: {clean if summary['labelled'] else 'no labels'}")
     for point in summary["curve"]:
-        print(
-            f"Robust accuracy at {point['eps_label']}: {percent(point['robust_accuracy'])} ({span(point['interval'])})"
-        )
+        robust = with_interval(point["robust_accuracy"], point["interval"])
+        say(f"Robust {accuracy_name(summary)} at {point['eps_label']}: {robust}")
+    _print_no_answer(summary)
+    _print_warnings(caveats(summary))
+
+
+def _print_no_answer(summary: dict[str, Any]) -> None:
+    if summary.get("no_answer"):
+        say(f"No answer, and counted as wrong: {summary['no_answer']} images")
 
 
 def _print_training(summary: dict[str, Any]) -> None:
-    from epsball.report.tables import percent, points, span, training_rows
+    from epsball.report.readings import caveats, setting
+    from epsball.report.tables import points, training_rows, with_interval
 
-    def show(side: dict[str, Any], rate: str, interval: str) -> str:
-        return f"{percent(side[rate])} ({span(side[interval])})"
-
-    print(f"Kept epoch {summary['kept_epoch']}. {summary['images']} images, {summary['norm']} {summary['eps_label']}")
-    rows = [
-        (title, show(summary["before"], *keys), show(summary, *keys), points(change["difference"]))
-        for title, change, *keys in training_rows(summary)
-    ]
+    say(f"Kept epoch {summary['kept_epoch']}. Tested with {setting(summary)}")
+    rows = []
+    for title, change, rate, interval in training_rows(summary):
+        sides = [with_interval(side[rate], side[interval]) for side in (summary["before"], summary)]
+        rows.append([title, *sides, points(change["difference"])])
     print_table(["Accuracy (95% interval)", "Before", "After", "Difference"], rows)
+    _print_no_answer(summary)
+    _print_warnings(caveats(summary))
 
 
 def _print_generation(summary: dict[str, Any]) -> None:
-    print(f"Kept {summary['images']} of {summary['drawn']} images. By class: {summary['class_counts']}")
+    say(f"Kept {summary['images']} of {summary['drawn']} images. By class: {summary['class_counts']}")
 
 
 def _print_study(summary: dict[str, Any]) -> None:
-    from epsball.report.exports import text_rows
     from epsball.report.sheets import sheets_of
 
     for sheet in sheets_of(summary):
-        print(f"{sheet.title}: percent (95% interval){' [published]' if sheet.source else ''}")
-        header, *rows = text_rows(sheet)
-        print_table(header, rows)
-    print(f"{sum(cell['status'] == 'done' for cell in summary['cells'])} of {len(summary['cells'])} cells are done.")
+        _print_sheet(sheet)
+        _print_warnings(sheet.warnings)
+    say(f"{sum(cell['status'] == 'done' for cell in summary['cells'])} of {len(summary['cells'])} cells are done.")
 
 
 def _print_plan(summary: dict[str, Any]) -> None:
@@ -140,7 +189,7 @@ def _print_plan(summary: dict[str, Any]) -> None:
         for cell in summary["cells"]
     ]
     print_table(["Step", "Kind", "Cell", "Seed", "Images", "Estimate"], rows)
-    print(f"{len(rows)} cells, with a rough estimate of {duration(summary['seconds'])} on this machine.")
+    say(f"{len(rows)} cells, with a rough estimate of {duration(summary['seconds'])} on this machine.")
 
 
 _PRINTERS = {

@@ -7,8 +7,8 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from epsball.files import write_atomically
-from epsball.messages import require
-from epsball.report import charts, exports, figures, sheets, tables
+from epsball.messages import printable, require
+from epsball.report import charts, exports, figures, readings, sheets, tables
 from epsball.store import read_summary
 
 
@@ -24,10 +24,10 @@ def write_report(folder: Path) -> Path:
     )
     pages.filters.update(percent=tables.percent, span=tables.span, points=tables.points, heat=figures.heat)
     pages.globals.update(grid=tables.grid, training_rows=tables.training_rows, step_sheet=sheets.step_sheet)
-    pages.globals.update(charts=charts, examples=partial(_examples, folder / "gallery"))
+    pages.globals.update(charts=charts, readings=readings, examples=partial(_examples, folder / "gallery"))
     pages.globals.update(samples=lambda cell: figures.samples(folder / "gallery" / str(cell)))
     page = pages.get_template(f"{summary['kind']}.html").render(run=summary)
-    write_atomically(path := folder / "report.html", page.encode(errors="replace"))
+    write_atomically(path := folder / "report.html", printable(page).encode())
     for sheet in sheets.sheets_of(summary):
         exports.export(sheet, folder / "tables")
     return path

@@ -3,12 +3,15 @@
 import base64
 import io
 import math
+import textwrap
 from fractions import Fraction
 from itertools import pairwise
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from epsball.report.sheets import Figure, Sheet
+from epsball.messages import one_line
+from epsball.report.layout import Figure, Sheet
+from epsball.report.readings import accuracy_name, conditions, in_words, setting, success, success_name
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -20,7 +23,7 @@ def accuracy_curve(run: dict[str, Any]) -> str:
     clean = {"eps": 0, "eps_label": "0", "robust_accuracy": run["clean_accuracy"], "interval": run["clean_interval"]}
     points = [clean, *(point for point in run["curve"] if point["eps"] > 0)]
     budgets = [point["eps"] for point in points]
-    axes = _percent_axes(f"eps ({run['norm']})")
+    axes = _percent_axes(f"eps ({run['norm']})", accuracy_name(run), setting(run))
     lows, highs = ([100 * point["interval"][end] for point in points] for end in (0, 1))
     axes.fill_between(budgets, lows, highs, color=_BLUE, alpha=0.15, linewidth=0)
     axes.plot(budgets, [100 * point["robust_accuracy"] for point in points], "o-", color=_BLUE, clip_on=False)
@@ -29,7 +32,9 @@ def accuracy_curve(run: dict[str, Any]) -> str:
 
 
 def learning_curves(run: dict[str, Any]) -> str:
-    history, axes = run["history"], _percent_axes("Epoch")
+    history = run["history"]
+    threat = in_words({key: value for key, value in conditions(run).items() if key in ("norm", "eps")})
+    axes = _percent_axes("Epoch", "accuracy", f"{threat}, {run['held_out_images']} held-out images")
     epochs = [row["epoch"] for row in history]
     for name, label, colour in (("clean", "Clean", "#777"), ("fgsm", "FGSM", "#e09b00"), ("pgd", "Multi-step", _BLUE)):
         axes.plot(epochs, [100 * row[f"{name}_accuracy"] for row in history], ".-", color=colour, label=label)
@@ -42,26 +47,33 @@ def learning_curves(run: dict[str, Any]) -> str:
     return _data_url(axes)
 
 
-def rate_against_cost(rows: list[list[dict[str, Any]]]) -> str:
-    by_passes = _percent_axes("Passes per image", "Fooling rate (%)", panels=2)
+def rate_against_cost(run: dict[str, Any], rows: list[list[dict[str, Any]]]) -> str:
+    """A row with no rate is left out, and one that rests on white-box cells says so."""
+    by_passes = _percent_axes("Passes per image", success_name(run), setting(run), panels=2)
     by_time = by_passes.figure.axes[1]
     by_time.set_xlabel("Seconds for all images")
     several_sources = len({row[0]["source"] for row in rows}) > 1
     for index, row in enumerate(rows):
-        cells = [cell for cell in row if not cell["white_box"]] or row
-        rate = 100 * fmean(cell["fooling_rate"] or 0 for cell in cells)
-        label = row[0]["attack"] + (f" from {row[0]['source']}" if several_sources else "")
+        others = [cell for cell in row if not cell["white_box"]]
+        rates = [rate for rate, _ in map(success, others or row) if rate is not None]
+        if not rates:
+            continue
+        rate = 100 * fmean(rates)
+        label = _plain(row[0]["attack"] + (f" from {row[0]['source']}" if several_sources else ""))
+        label += "" if others else ", white-box"
         style: dict[str, Any] = {"marker": "os^Dv"[index // 10 % 5], "color": f"C{index % 10}", "clip_on": False}
-        by_passes.plot(row[0]["passes"], rate, linestyle="", label=_plain(label), **style)
+        by_passes.plot(row[0]["passes"], rate, linestyle="", label=label, **style)
         by_time.plot(row[0]["seconds"], rate, linestyle="", **style)
     for axes in (by_passes, by_time):
         axes.set_xlim(0, 1.1 * axes.get_xlim()[1])
-    _legend_below(by_passes, len(rows))
+    _legend_below(by_passes, len(by_passes.lines))
     return _data_url(by_passes)
 
 
 def sweep(sheet: Sheet, swept: list[str]) -> str | None:
     """A line for each column, and for each row that differs in more than the first swept value, if that is a number."""
+    if not sheet.conditions:
+        return None
     at, lines = sheet.headers.index(swept[0]), dict[tuple[str, ...], list[tuple[float, Figure]]]()
     for labels, row in sheet.rows.items():
         try:
@@ -69,23 +81,26 @@ def sweep(sheet: Sheet, swept: list[str]) -> str | None:
         except (ValueError, ZeroDivisionError):
             return None
         others = [label.replace(f"={labels[at]}", "") for index, label in enumerate(labels) if index != at]
+        metric = sheet.conditions.get(labels, {}).get("metric", "")
         for column, figure in row.items():
             if figure.values and not figure.signed:
-                lines.setdefault((*others, column), []).append((across, figure))
-    axes = _percent_axes(_plain(swept[0]), "%")
+                lines.setdefault((*others, metric, column), []).append((across, figure))
+    axes = _percent_axes(_plain(swept[0]), sheet.all_conditions()["metric"], sheet.setting())
     for key, points in lines.items():
         label = ", ".join(part for index, part in enumerate(key) if len({other[index] for other in lines}) > 1)
         places, figures = zip(*sorted(points, key=lambda point: point[0]), strict=True)
-        (line,) = axes.plot(places, [100 * one.value for one in figures], ".-", label=_plain(label or key[-1]))
+        label = _plain(label or key[-1]) + (", white-box" if any(one.measure.white_box for one in figures) else "")
+        (line,) = axes.plot(places, [100 * one.value for one in figures], ".-", label=label)
         lows, highs = ([100 * one.interval[end] for one in figures] for end in (0, 1))
         axes.fill_between(places, lows, highs, color=line.get_color(), alpha=0.12, linewidth=0)
     _legend_below(axes, len(lines))
     return _data_url(axes) if lines else None
 
 
-def _plain(text: str) -> str:
+def _plain(text: str, most: int = 60) -> str:
     """matplotlib takes dollars for mathematics, and hides a label that starts with an underscore."""
-    return " " + (text if len(text) <= 60 else f"{text[:57]}...").replace("$", r"\$")
+    text = one_line(text)
+    return " " + (text if len(text) <= most else f"{text[: most - 3]}...").replace("$", r"\$")
 
 
 def _legend_below(axes: "Axes", entries: int) -> None:
@@ -96,7 +111,7 @@ def _legend_below(axes: "Axes", entries: int) -> None:
         figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=8)
 
 
-def _percent_axes(across: str, up: str = "Accuracy (%)", panels: int = 1) -> "Axes":
+def _percent_axes(across: str, metric: str, title: str, panels: int = 1) -> "Axes":
     """The first of the panels."""
     from matplotlib.figure import Figure  # slow to import, and many reports have no plot
 
@@ -105,7 +120,8 @@ def _percent_axes(across: str, up: str = "Accuracy (%)", panels: int = 1) -> "Ax
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(axis="y", color="#e3e3e3")
     first: Axes = every[0]
-    first.set(xlabel=across, ylabel=up, ylim=(0, 100))
+    first.set(xlabel=across, ylabel=textwrap.fill(f"{metric.capitalize()} (%)", 30), ylim=(0, 100))
+    first.figure.suptitle(_plain(title, 100), fontsize=9, color="#5a5a5a")
     return first
 
 

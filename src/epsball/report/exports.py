@@ -3,9 +3,12 @@
 import csv
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from pathlib import Path
 
-from epsball.report.sheets import Figure, Sheet
+from epsball.messages import one_line
+from epsball.report.layout import Figure, Sheet
+from epsball.report.readings import Measure
 from epsball.report.tables import points, span
 
 _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
@@ -30,42 +33,59 @@ def export(sheet: Sheet, folder: Path) -> None:
     (folder / f"{stem}.tex").write_text(_latex(sheet), "utf-8")
 
 
-def shown(figure: Figure | None) -> str:
-    """In percent, with the interval and then the published figure."""
-    if figure is None:
-        return ""
+def shown(figure: Figure, remarks: list[str], unit: str) -> str:
+    """In percent, with the interval and the remarks, and then the published figure."""
     value, interval = figure.value, figure.interval
-    text = figure.absence if value is None else points(value) if figure.signed else f"{100 * value:.1f}"
+    text = figure.absence if value is None else points(value) if figure.signed else f"{100 * value:.1f}{unit}"
     return (
         text
         + (f" ({span(interval)})" if interval else "")
+        + "".join(f", {remark}" for remark in remarks)
         + ("" if figure.published is None else f" [{figure.published:g}]")
     )
 
 
-def text_rows(sheet: Sheet, escape: Callable[[str], str] = str) -> list[list[str]]:
+def text_rows(sheet: Sheet, escape: Callable[[str], str] = str, unit: str = "") -> list[list[str]]:
     """The header, and then each row."""
-    rows = [[*labels, *(shown(row.get(column)) for column in sheet.columns)] for labels, row in sheet.rows.items()]
-    return [[escape(" ".join(text.split())) for text in row] for row in ([*sheet.headers, *sheet.columns], *rows)]
+    headers, labels = sheet.labelled_rows()
+    columns, counts = sheet.columns, sheet.counts
+    rows = [[*headers, *columns]]
+    for key, row in sheet.rows.items():
+        texts = {column: shown(figure, sheet.remarks(figure, counts), unit) for column, figure in row.items()}
+        rows.append([*labels[key], *(texts.get(column, "") for column in columns)])
+    return [[escape(one_line(text)) for text in row] for row in rows]
 
 
-def _caption(sheet: Sheet) -> str:
-    published = f" In square brackets: {sheet.source}." if sheet.source else ""
-    return " ".join(f"{sheet.title}, in percent, with 95% intervals.{published}".split())
+def heading(sheet: Sheet) -> str:
+    return one_line(f"{sheet.title.rstrip('.')}. {sheet.caption()}" if sheet.title else sheet.caption())
+
+
+def _notes(sheet: Sheet) -> list[str]:
+    return [one_line(f"Warning: {text}") for text in sheet.warnings]
 
 
 def _csv_rows(sheet: Sheet) -> Iterator[list[object]]:
-    def inert(text: str) -> str:
-        """A spreadsheet would take such text for a formula."""
-        return f"'{text}" if re.match(r"\s*[=+\-@]|[\t\r]", text) else text
+    """Each line says all about its figure, so that lines can be filtered and joined."""
 
-    yield [*map(inert, sheet.headers), "column", "value", "low", "high", "images", "seeds", "published", "status"]
-    for labels, row in sheet.rows.items():
+    def inert(value: object) -> object:
+        """A spreadsheet would take some text for a formula."""
+        if not isinstance(value, str):
+            return value
+        text = one_line(value)
+        return f"'{text}" if re.match(r"\s*[=+\-@]", text) else text
+
+    numbers = ["column", "value", "low", "high", "images", "seeds", "published", "status"]
+    about = [*asdict(Measure()), "no_answer", "warnings"]
+    about = [f"measured_{name}" if name in sheet.headers else name for name in about]
+    yield [*map(inert, sheet.headers), *numbers, *about]
+    for key, row in sheet.rows.items():
         for column, figure in row.items():
             published = None if figure.published is None else round(figure.published / 100, 6)
-            numbers = [figure.value, *(figure.interval or (None, None)), min(figure.images, default=None)]
-            status = "done" if figure.values else figure.absence
-            yield [*map(inert, (*labels, column)), *numbers, len(figure.values), published, status]
+            line = [*sheet.labels(key), column, figure.value, *(figure.interval or (None, None))]
+            line += [min(figure.images, default=None), len(figure.values), published]
+            line += ["done" if figure.values else figure.absence, *asdict(figure.measure).values()]
+            line += [figure.no_answer, " | ".join(sheet.row_warnings[key])]
+            yield [inert(value) for value in line]
 
 
 def _markdown(sheet: Sheet) -> str:
@@ -74,7 +94,8 @@ def _markdown(sheet: Sheet) -> str:
 
     header, *rows = text_rows(sheet, escape)
     lines = (f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
-    return f"{escape(_caption(sheet))}\n\n{''.join(lines)}"
+    notes = (f"\n{escape(text)}\n" for text in _notes(sheet))
+    return "".join([f"{escape(heading(sheet))}\n\n", *lines, *notes])
 
 
 def _latex(sheet: Sheet) -> str:
@@ -82,6 +103,8 @@ def _latex(sheet: Sheet) -> str:
         return text.translate(str.maketrans(_LATEX))
 
     header, *rows = (" & ".join(row) + r" \\" for row in text_rows(sheet, escape))
-    alignment = "l" * len(sheet.headers) + "r" * len(sheet.columns)
-    lines = [r"\begin{table}", rf"\caption{{{escape(_caption(sheet))}}}", rf"\begin{{tabular}}{{{alignment}}}"]
-    return "\n".join([*lines, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}", r"\end{table}", ""])
+    alignment = "l" * len(sheet.labelled_rows()[0]) + "r" * len(sheet.columns)
+    lines = [r"\begin{table}", rf"\caption{{{escape(heading(sheet))}}}", rf"\begin{{tabular}}{{{alignment}}}"]
+    lines += [r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}"]
+    lines += [rf"\par{{\footnotesize {escape(text)}}}" for text in _notes(sheet)]
+    return "\n".join([*lines, r"\end{table}", ""])

@@ -18,20 +18,27 @@ def heat(rate: float | None) -> str:
 
 
 def example_pictures(gallery: Path, index: int) -> dict[str, str]:
-    pictures = {}
-    for path in gallery.glob(f"{index}-*.png"):
-        with Image.open(path) as picture:
-            pictures[path.stem.partition("-")[2]] = picture.convert("RGB")
+    files = {path.stem.partition("-")[2]: path for path in gallery.glob(f"{index}-*.png")}
+    pictures = {name: picture for name, path in files.items() if (picture := _read(path))}
     for name in ("clean", "adversarial"):
-        if cam := pictures.get(f"{name}_cam"):
+        if (cam := pictures.pop(f"{name}_cam", None)) and name in pictures:
             colours = Image.fromarray(colormaps["turbo"](np.asarray(cam)[..., 0], bytes=True)[..., :3])
             pictures[f"{name}_cam"] = Image.blend(pictures[name], colours, 0.5)
     return {name: _data_url(picture, lossless=not name.endswith("_cam")) for name, picture in pictures.items()}
 
 
-def samples(gallery: Path) -> str:
-    with Image.open(gallery / "samples.png") as picture:
-        return _data_url(picture, lossless=True)
+def samples(gallery: Path) -> str | None:
+    picture = _read(gallery / "samples.png")
+    return None if picture is None else _data_url(picture, lossless=True)
+
+
+def _read(path: Path) -> Image.Image | None:
+    """A lost picture must not cost the figures their page."""
+    try:
+        with Image.open(path) as picture:
+            return picture.convert("RGB")
+    except OSError:
+        return None
 
 
 def _data_url(picture: Image.Image, lossless: bool) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import traceback
 from collections.abc import Mapping
 from itertools import count
 from pathlib import Path
@@ -12,11 +13,11 @@ import pandas as pd
 from epsball import store
 from epsball.api.jobs import Result, running, sharing_shards
 from epsball.evaluation.settings import Settings
-from epsball.messages import DifferentJob, DiskFull, EpsballError, Unavailable, logger, require, unknown, warn
+from epsball.messages import DifferentJob, DiskFull, EpsballError, Unavailable, cause, logger, require, unknown, warn
 from epsball.models.names import python_file
 from epsball.models.runtime import Device
 from epsball.shards import Shards
-from epsball.study.cells import Cell, expand, inside
+from epsball.study.cells import Cell, expand
 from epsball.study.checking import check, count_images
 from epsball.study.estimate import Estimator
 from epsball.study.jobs import run_cell
@@ -76,18 +77,14 @@ def run(study: StudyName, out: str | os.PathLike[str], *, device: Device = None,
     with running("study", Settings(device=device)) as job:
         loaded, cells, resources = _prepared(study, folder, **changes)
         count_images(cells, resources, strict=True)
-        for cell in cells:  # a mistake in the user's own code should not wait for its cell
-            for named in cell.named(*MODEL_KEYS):
-                if all(python_file(entry.model or "") for _, entry in resources.entries(named)):
-                    with inside(cell.kind, cell.step):
-                        resources.model(named, cell.seed)
+        housekeeping = _try_own_code(cells, resources)
         job.write_to(folder, False, None, [])
         job.begin()
         records, tables = [], []
         with sharing_shards(job.shards):
             for number, cell in enumerate(cells, 1):
                 logger.info(f"Cell {number} of {len(cells)}: {cell.name}, seed {cell.seed}")
-                record, rows = _attempt(cell, resources, folder, job.shards, device)
+                record, rows = _attempt(cell, resources, folder, job.shards, device, housekeeping)
                 records.append(record)
                 if rows is not None:
                     tables.append(rows.assign(step=cell.step, cell=cell.folder, seed=cell.seed))
@@ -96,12 +93,12 @@ def run(study: StudyName, out: str | os.PathLike[str], *, device: Device = None,
             | {"swept": list(step.sweep)}
             for kind, step in loaded.steps()
         ]
-        team().lead(lambda: _keep_earlier_report(folder, records))
+        housekeeping += team().lead(lambda: _keep_earlier_report(folder, records))
         team().lead(lambda: _copy_pictures(folder, steps, records))
         rows = pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
         images = max(record.get("summary", {}).get("images", 0) for record in records)
         summary = {"title": loaded.title, "about": loaded.about, "images": images, "steps": steps, "cells": records}
-        return job.finish(summary, rows, [])
+        return job.finish(summary | {"housekeeping": housekeeping}, rows, [])
 
 
 def _prepared(
@@ -154,10 +151,38 @@ def _described(cell: Cell) -> dict[str, Any]:
     return {"kind": cell.kind, "step": cell.step, "seed": cell.seed, "varied": cell.varied, **planned}
 
 
+def _said(warning: str) -> list[str]:
+    """Gives a warning about the run and not about a figure. The study lists these, so that tables leave them out."""
+    warn(warning)
+    return [warning]
+
+
+def _stops_the_study(error: BaseException) -> bool:
+    """A full disk would fail every cell, and the other processes of a team may not have met this error."""
+    return isinstance(error, DiskFull) or (team().size > 1 and not isinstance(error, Unavailable))
+
+
+def _try_own_code(cells: list[Cell], resources: Resources) -> list[str]:
+    """News of a mistake in the user's own code should not wait for its cell. Returns the warnings."""
+    said, failed = [], set()
+    for cell in cells:
+        for named in (one for one in cell.named(*MODEL_KEYS) if one not in failed):
+            if not all(python_file(entry.model or "") for _, entry in resources.entries(named)):
+                continue
+            try:
+                resources.model(named, cell.seed)
+            except (Exception, SystemExit) as error:
+                if _stops_the_study(error):
+                    raise
+                failed.add(named)
+                said += _said(f"{named.name} does not load, so its cells will fail: {cause(error)}")
+    return said
+
+
 def _attempt(
-    cell: Cell, resources: Resources, out: Path, shards: Shards, device: Device
+    cell: Cell, resources: Resources, out: Path, shards: Shards, device: Device, housekeeping: list[str]
 ) -> tuple[dict[str, Any], pd.DataFrame | None]:
-    """One failed cell does not stop the others."""
+    """Whatever one cell raises, the others run."""
     record, absent = _described(cell) | {"folder": cell.folder}, dict[str, str]()
     resources.next_cell()
     try:
@@ -165,19 +190,16 @@ def _attempt(
             summary, rows = run_cell(cell, resources, out / cell.folder, shards, device, absent)
         except DifferentJob:
             kept = team().lead(lambda: shutil.move(out / cell.folder, _new_archive(out) / cell.step))
-            warn(f"The inputs of {cell.name} have changed. Its earlier result is now in {kept}.")
+            housekeeping += _said(f"The inputs of {cell.name} have changed. Its earlier result is now in {kept}.")
             summary, rows = run_cell(cell, resources, out / cell.folder, shards, device, absent)
-    except EpsballError as error:
-        unavailable = isinstance(error, Unavailable)
-        if not unavailable and (isinstance(error, DiskFull) or team().size > 1):
-            raise  # a full disk would fail every cell, and the other processes may not have met this error
+    except (Exception, SystemExit) as error:
+        if _stops_the_study(error):
+            raise
+        logger.debug(traceback.format_exc())
         resources.missing[f"@{cell.folder}"] = f"{cell.name} was not run."
-        warn(f"{cell.name} was not run: {error}")
-        return record | {
-            "status": "unavailable" if unavailable else "failed",
-            "reason": str(error),
-            "absent": absent,
-        }, None
+        warn(f"{cell.name} was not run: {cause(error)}")
+        status = "unavailable" if isinstance(error, Unavailable) else "failed"
+        return record | {"status": status, "reason": cause(error), "absent": absent}, None
     for name, reason in absent.items():
         warn(f"{name} is not available. {reason}")
     return record | {"status": "done", "absent": absent, "summary": summary}, rows
@@ -189,8 +211,8 @@ def _new_archive(out: Path) -> Path:
     return folder
 
 
-def _keep_earlier_report(out: Path, records: list[dict[str, Any]]) -> None:
-    """If the folder's report has a figure that the new one will not have."""
+def _keep_earlier_report(out: Path, records: list[dict[str, Any]]) -> list[str]:
+    """If the folder's report has, or may have, a figure that the new one will not. Returns the warnings."""
 
     def results(cells: list[dict[str, Any]]) -> set[str]:
         summaries = [(cell["folder"], cell["summary"]) for cell in cells if "summary" in cell]
@@ -200,12 +222,19 @@ def _keep_earlier_report(out: Path, records: list[dict[str, Any]]) -> None:
             for part in summary.get("cells", [summary])
         }
 
-    if (out / "summary.json").exists() and not results(store.read_summary(out)["cells"]) <= results(records):
-        archive = _new_archive(out)
-        for name in ("summary.json", "results.parquet", "report.html"):
-            if (out / name).exists():
-                shutil.copy(out / name, archive)
-        warn(f"The study has changed. Its earlier report is now in {archive}.")
+    if not (out / "summary.json").exists():
+        return []
+    try:
+        if results(store.read_summary(out)["cells"]) <= results(records):
+            return []
+        reason = "The study has changed."
+    except (EpsballError, KeyError, TypeError):
+        reason = "The study's summary.json was damaged, and has been made again."
+    archive = _new_archive(out)
+    for name in ("summary.json", "results.parquet", "report.html"):
+        if (out / name).exists():
+            shutil.copy(out / name, archive)
+    return _said(f"{reason} Its earlier report is now in {archive}.")
 
 
 def _copy_pictures(out: Path, steps: list[dict[str, Any]], records: list[dict[str, Any]]) -> None:
