@@ -325,6 +325,12 @@ def test_a_damaged_summary_is_made_again(write, tmp_path, left):
     assert "damaged" not in (out / "tables" / "e.md").read_text()
 
 
+def test_report_names_the_cure_for_a_damaged_summary(cli, tmp_path):
+    (tmp_path / "summary.json").write_text('{"format_version": 1, "ki')
+    code, _, errors = cli("report", tmp_path)
+    assert (code, "Run the command that wrote it again" in errors) == (2, True)
+
+
 def test_a_warning_given_as_a_model_loads_stays_with_the_tables(write, tmp_path):
     warns = "from epsball.messages import warn\nfrom toys import cnn\nwarn('Mind the gap.')"
     (tmp_path / "net.py").write_text(warns)

@@ -8,7 +8,7 @@ from typer import Argument, Exit, Option
 
 from epsball.cli import options as o
 from epsball.cli.terminal import print_result, say
-from epsball.messages import require
+from epsball.messages import EpsballError, require
 from epsball.team import team
 
 
@@ -48,7 +48,12 @@ def report(folder: Annotated[Path, Argument(help="The --out of an earlier comman
     from epsball.report import write_report
     from epsball.store import locked, read_summary
 
-    summary = read_summary(folder)
+    try:
+        summary = read_summary(folder)
+    except EpsballError as error:
+        is_damaged = isinstance(error.__cause__, ValueError)
+        require(not is_damaged, f"{folder / 'summary.json'} is damaged. Run the command that wrote it again.")
+        raise
     if not team().leads:
         return
     with locked(folder):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from epsball.messages import one_line
 from epsball.report.layout import Figure, Sheet
-from epsball.report.readings import accuracy_name, conditions, in_words, setting, success, success_name
+from epsball.report.readings import accuracy_name, setting, success, success_name
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -33,8 +33,9 @@ def accuracy_curve(run: dict[str, Any]) -> str:
 
 def learning_curves(run: dict[str, Any]) -> str:
     history = run["history"]
-    threat = in_words({key: value for key, value in conditions(run).items() if key in ("norm", "eps")})
-    axes = _percent_axes("Epoch", "accuracy", f"{threat}, {run['held_out_images']} held-out images")
+    budgets = {phase["eps"] for phase in run["plan"]["phases"]}
+    budget = f"eps {run['eps_label']}" if len(budgets) == 1 else "each phase at its own eps"
+    axes = _percent_axes("Epoch", "accuracy", f"{run['norm']}, {budget}, {run['held_out_images']} held-out images")
     epochs = [row["epoch"] for row in history]
     for name, label, colour in (("clean", "Clean", "#777"), ("fgsm", "FGSM", "#e09b00"), ("pgd", "Multi-step", _BLUE)):
         axes.plot(epochs, [100 * row[f"{name}_accuracy"] for row in history], ".-", color=colour, label=label)

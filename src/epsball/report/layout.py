@@ -96,7 +96,7 @@ class Sheet:
         row = tuple(labels.values())
         if cell is not None:
             ran = (*row, cell["source"], cell["attack"])
-            planned = (*row, cell["source"], attack_label(cell.get("asked", cell["attack"])))
+            planned = (*row, cell["source"], attack_label(cell.get("asked") or cell["attack"]))
             row = planned if planned in self.rows else ran
             self.ran_as[row] = ran
         elif summary["kind"] == "attack" and "attack" in labels:
