@@ -157,7 +157,9 @@ def test_a_rate_of_no_images_is_not_plotted_as_zero(cli):
 @pytest.mark.parametrize("kind", ["attack", "evaluate"])
 def test_data_without_labels_has_no_clean_accuracy(cli, kind):
     toys.save_arrays(Path("bare.npz"), torch.rand(3, 3, 8, 8), None)
-    output = cli(kind, "bare.npz", "--model", CNN, "--eps", "0.9", "--out", "out")[1]
+    arguments = (kind, "bare.npz", "--model", CNN, "--eps", "0.9")
+    code, output, _ = cli(*arguments)
+    assert code == cli(*arguments, "--out", "out")[0] == 0
     assert not re.search(r"Clean accuracy\W*(<b>)?100", output + texts("out", kind)[0])
     assert (lines("out", kind)[0]["value"], lines("out", kind)[0]["status"]) == ("", "no labels")
     assert all("agreement with clean predictions" in text.lower() for text in (output, *texts("out", kind)))

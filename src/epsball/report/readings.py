@@ -85,7 +85,9 @@ def doubts(run: Summary) -> list[str]:
     """Why the figures cannot be taken at face value. They stand right beside them."""
     if run.get("doubts"):
         return list(run["doubts"])
-    return [] if run.get("labelled", True) else [_NO_LABELS.format(next(iter(run["models"])))]
+    if run.get("labelled", True):
+        return []
+    return [_NO_LABELS.format(run["cells"][0]["source"] if "cells" in run else "the model")]
 
 
 def caveats(run: Summary) -> list[str]:
