@@ -1,6 +1,8 @@
 """Generating, labelling and storing images."""
 
+import hashlib
 import json
+from types import SimpleNamespace
 from unittest import mock
 
 import diffusers
@@ -12,7 +14,7 @@ import toys
 
 import epsball as eb
 from epsball.generation import selection
-from epsball.generation.sampling import Generator
+from epsball.generation.sampling import SAMPLERS, Generator
 
 
 @pytest.fixture(scope="module")
@@ -29,18 +31,128 @@ def generate(generator, count, out, **options):
     return eb.generate(labeller(), count, out, **{"generator": generator, "steps": 3, "batch_size": 4} | options)
 
 
-def test_the_ddpm_sampler_is_the_stock_pipelines(generator):
-    streams = []
-    call = diffusers.DDPMPipeline.__call__
+def save_pipeline(folder, scheduler, pipeline=diffusers.DDPMPipeline, **changes):
+    torch.manual_seed(0)
+    pipeline(
+        diffusers.UNet2DModel.from_config(toys.unet().config, sample_size=16, **changes), scheduler
+    ).save_pretrained(folder)
+    return str(folder)
 
-    def spy(pipeline, count, generator, **options):
-        streams.extend(torch.Generator().manual_seed(stream.initial_seed()) for stream in generator)
-        return call(pipeline, count, generator=generator, **options)
 
-    with mock.patch.object(diffusers.DDPMPipeline, "__call__", spy):
-        ours = Generator(generator, "ddpm", 10, 0, torch.device("cpu"), "fp32")(range(2))
-    stock = diffusers.DDPMPipeline.from_pretrained(generator)(2, streams, 10, output_type="np").images
-    assert (ours.permute(0, 2, 3, 1) - 255 * torch.from_numpy(stock)).abs().max() < 0.6
+def draw(generator, sampler, ids=range(2)):
+    return Generator(generator, sampler, 5, 0, torch.device("cpu"), "fp32")(ids)
+
+
+@pytest.mark.parametrize(
+    ("sampler", "options", "outputs", "stock"),
+    [
+        ("ddpm", {}, 3, {}),
+        ("ddpm", {"variance_type": "fixed_large_log"}, 3, {"variance_type": "fixed_large"}),
+        ("ddpm", {"variance_type": "learned_range"}, 6, {}),
+        ("ddpm", {"variance_type": "learned"}, 6, {"variance_type": "fixed_small"}),
+        ("ddim", {"variance_type": "learned_range"}, 6, {}),
+        ("ddim", {"prediction_type": "v_prediction"}, 3, {}),
+        ("dpm-solver", {"variance_type": "learned_range", "prediction_type": "v_prediction"}, 6, {}),
+    ],
+)
+def test_samplers_give_the_stock_pipelines_images(tmp_path, sampler, options, outputs, stock):
+    folder = save_pipeline(tmp_path, diffusers.DDPMScheduler(**options), out_channels=outputs)
+    pipeline, chosen = diffusers.DDPMPipeline.from_pretrained(folder), SAMPLERS[sampler]
+    kind = getattr(diffusers, chosen.scheduler)
+    pipeline.scheduler = kind.from_config(pipeline.scheduler.config, **chosen.options, **stock)
+    if sampler != "ddpm" or stock:
+        pipeline.unet.conv_out.register_forward_hook(lambda _, __, output: output[:, :3])
+    seeds = [int.from_bytes(hashlib.blake2b(f"0 {id_}".encode(), digest_size=7).digest()) for id_ in range(2)]
+    expected = pipeline(2, [torch.Generator().manual_seed(seed) for seed in seeds], 5, output_type="np").images
+    assert (draw(folder, sampler).permute(0, 2, 3, 1) - 255 * torch.from_numpy(expected)).abs().mean() < 0.3
+
+
+@pytest.mark.parametrize("sampler", ["dpm-solver", "ddim", "ddpm"])
+@pytest.mark.parametrize("schedule", ["squaredcos_cap_v2", "sigmoid"])
+def test_a_perfect_denoiser_gives_back_its_data(tmp_path, monkeypatch, sampler, schedule):
+    scheduler = diffusers.DDPMScheduler(beta_schedule=schedule, prediction_type="sample")
+
+    def denoise(self, noisy, time):
+        """The mean of data from N(0.2, 0.2^2), given the noisy image."""
+        signal = scheduler.alphas_cumprod[time]
+        slope = signal.sqrt() * 0.04 / (signal * 0.04 + 1 - signal)
+        return SimpleNamespace(sample=0.2 + slope * (noisy - signal.sqrt() * 0.2))
+
+    monkeypatch.setattr(diffusers.UNet2DModel, "forward", denoise)
+    generate(save_pipeline(tmp_path / "model", scheduler), 4, tmp_path / "out", sampler=sampler, steps=None)
+    images = eb.dataset(tmp_path / "out").tensors()[0] * 2 - 1
+    assert (images.mean().item(), images.std().item()) == pytest.approx((0.2, 0.2), abs=0.035)
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "scheduler", "cause"),
+    [
+        ("ConsistencyModelPipeline", "CMStochasticIterativeScheduler", "ConsistencyModelPipeline"),
+        ("DDPMPipeline", "ScoreSdeVeScheduler", "ScoreSdeVeScheduler"),
+        ("DDPMPipeline", "FlowMatchEulerDiscreteScheduler", "FlowMatchEulerDiscreteScheduler"),
+    ],
+)
+def test_other_kinds_of_generator_are_refused_with_the_cause(tmp_path, pipeline, scheduler, cause):
+    folder = save_pipeline(tmp_path / "model", getattr(diffusers, scheduler)(), getattr(diffusers, pipeline))
+    with pytest.raises(eb.EpsballError, match=cause):
+        generate(folder, 2, tmp_path / "out")
+
+
+def test_a_latent_models_image_does_not_depend_on_its_batch(tmp_path):
+    decoder = diffusers.VQModel(block_out_channels=(8,), norm_num_groups=4)
+    diffusers.LDMPipeline(decoder, toys.unet(), diffusers.DDIMScheduler()).save_pretrained(tmp_path)
+    together, alone = draw(str(tmp_path), "ddpm"), draw(str(tmp_path), "ddpm", range(1, 2))
+    assert (together[1].float() - alone[0]).abs().mean() < 0.5
+
+
+@pytest.mark.parametrize("damage", ["cut short", "zeroed", "copied", "foreign"])
+def test_a_bad_shard_is_named_and_its_cure_loses_nothing(generator, tmp_path, damage):
+    generate(generator, 4, tmp_path)
+    whole, before = (tmp_path / "train-00000.parquet").read_bytes(), eb.dataset(tmp_path).tensors()[0]
+    bad = tmp_path / {"copied": "train-00000 copy.parquet", "foreign": "z.parquet"}.get(damage, "train-00000.parquet")
+    bad.write_bytes({"cut short": whole[:900], "zeroed": whole[:500] + bytes(99) + whole[599:]}.get(damage, whole))
+    if damage == "foreign":
+        pd.DataFrame({"label": [1]}).to_parquet(bad)
+    with pytest.raises(eb.EpsballError, match=f"{bad.name}.*Move it out"):
+        generate(generator, 5, tmp_path)
+    bad.unlink()
+    assert generate(generator, 5, tmp_path)["images"] == 5
+    assert torch.equal(eb.dataset(tmp_path).tensors()[0][:4], before)
+
+
+def test_an_image_with_no_finite_answer_gets_no_label(generator, tmp_path):
+    generate(generator, 1, tmp_path / "first")
+    first = eb.dataset(tmp_path / "first").tensors()[0]
+
+    def patchy(images):
+        fails = (images[:, 0, 0, 0] > 0.5) != (first[0, 0, 0, 0] > 0.5)
+        return labeller()(images).masked_fill(fails[:, None] & (torch.arange(3) == 1), torch.nan)
+
+    with pytest.warns(eb.EpsballWarning, match="no finite answer"):
+        eb.generate(patchy, 8, tmp_path / "out", generator=generator, steps=3)
+    assert patchy(eb.dataset(tmp_path / "out").tensors()[0]).isfinite().all()
+
+
+def test_a_run_does_not_carry_on_with_another_labeller(generator, tmp_path):
+    generate(generator, 4, tmp_path)
+    with pytest.raises(eb.EpsballError, match="another labeller"):
+        eb.generate(lambda images: -labeller()(images), 6, tmp_path, generator=generator, steps=3)
+
+
+@pytest.mark.parametrize("settings_stored", [True, False])
+def test_a_run_does_not_carry_on_with_another_noise_schedule(tmp_path, settings_stored):
+    folder, out = save_pipeline(tmp_path / "model", diffusers.DDPMScheduler()), tmp_path / "out"
+    generate(folder, 4, out, precision="bf16", sampler="ddim")
+    if not settings_stored:
+        table = pq.read_table(out / "train-00000.parquet")
+        about = json.loads(table.schema.metadata[b"epsball"])
+        about.pop("generator_settings", None)
+        metadata = table.schema.metadata | {b"epsball": json.dumps(about)}
+        pq.write_table(table.replace_schema_metadata(metadata), out / "train-00000.parquet")
+    assert generate(folder, 4, out, precision="fp32", sampler="ddim")["images"] == 4
+    save_pipeline(folder, diffusers.DDPMScheduler(beta_end=0.002))
+    with pytest.raises(eb.EpsballError, match=r"beta_end|other images"):
+        generate(folder, 6, out, sampler="ddim")
 
 
 @pytest.mark.parametrize("sampler", ["dpm-solver", "ddim", "ddpm"])

@@ -1,7 +1,7 @@
 """`generate`."""
 
 import json
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from epsball import store
 from epsball.api.jobs import running
 from epsball.data.decoding import to_picture
 from epsball.data.opening import dataset
+from epsball.evaluation.normalisation import mention_guess
 from epsball.evaluation.settings import Settings
 from epsball.files import write_atomically
 from epsball.generation.sampling import DEFAULT_MODEL, Generator
@@ -43,27 +44,29 @@ def generate(
     than `min_confidence` are dropped, and `balance` keeps as many of each class. Calling it again carries on, also
     to a larger `count`. Pass the folder to `train` as `generated`.
     """
-    from epsball.generation.selection import fill
+    from epsball.generation.selection import check_same_work, fill
     from epsball.generation.shards import FORMAT_VERSION, Shards
 
     require(count >= 1, f"--count must be at least 1, not {count}.")
     require(0 <= min_confidence < 1, f"--min-confidence lies in [0, 1), not {min_confidence}.")
     require(batch_size is None or batch_size > 0, f"The batch size must be at least 1, not {batch_size}.")
     folder = Path(out).expanduser()
-    foreign = not any(folder.glob("*.parquet")) and any(not path.name.startswith(".") for path in folder.glob("*"))
-    require(not foreign, f"{folder} holds other files. Choose an empty folder as --out.")
+    require(_is_free_or_ours(folder), f"{folder} holds other files. Choose an empty folder as --out.")
     with running("generate", Settings(seed, device=device)), ExitStack() as stack:
         team().lead(lambda: stack.enter_context(store.locked(folder)))
         model, place = as_model(labeller), pick_device(device)
+        mention_guess(model)
         source = Generator(generator, sampler, steps, seed, place, precision)
         source.batch_size = batch_size or min(source.batch_size, count)
         classifier = Classifier(model, source(range(1)), place)
         about = source.about | {
             "labeller_hash": model.fingerprint(),
+            "labeller_version": model.version,
             "min_confidence": min_confidence,
             "balance": balance,
         }
-        shards = Shards(folder, about, classifier.classes, model.class_names)
+        shards = Shards(folder, about, source.settings, classifier.classes, model.class_names)
+        check_same_work(shards, source, classifier)
         if shards.kept:
             note(f"{folder} already holds {shards.kept} images of this job.")
         fill(shards, source, classifier, count, min_confidence, balance)
@@ -71,6 +74,14 @@ def generate(
         summary |= about | {"labeller": model.name, "class_counts": shards.counts.tolist()}
         team().lead(lambda: _describe(folder, summary))
         return summary
+
+
+def _is_free_or_ours(folder: Path) -> bool:
+    if any(folder.glob("[!.]*.parquet")) or not any(folder.glob("[!.]*")):
+        return True  # the shards say whose they are
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return bool(json.loads((folder / "summary.json").read_bytes())["kind"] == "generate")
+    return False
 
 
 def _describe(folder: Path, summary: dict[str, Any]) -> None:

@@ -2,13 +2,15 @@
 
 import hashlib
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from epsball.messages import EpsballError, Unavailable, first_line, require, unknown
+from epsball.generation import pipelines
+from epsball.messages import require, unknown
 from epsball.models.model import hash_weights
 from epsball.models.routes import Routes
 from epsball.models.runtime import halved, pick_dtype, unless_out_of_memory
@@ -41,8 +43,11 @@ class Generator:
         chosen, self._seed = SAMPLERS[sampler], seed
         self._steps = chosen.steps if steps is None else steps
         require(1 <= self._steps <= 1000, f"Sampling takes 1 to 1000 steps, not {self._steps}.")
-        self._pipeline = _load(name, chosen).to(device)
-        self._pipeline.set_progress_bar_config(disable=True)
+        self._device = device
+        self._pipeline = pipelines.load(name).to(device)
+        self._scheduler = pipelines.scheduler_for(self._pipeline, chosen.scheduler, chosen.options)
+        most = self._scheduler.config.num_train_timesteps
+        require(self._steps <= most, f"{name} was trained with {most} noise levels. Give --steps {most} or fewer.")
         unet = self._pipeline.unet
         self.about = {
             "generator": name,
@@ -52,13 +57,15 @@ class Generator:
             "spacing": chosen.spacing,
             "seed": seed,
         }
-        side = unet.config.sample_size if isinstance(unet.config.sample_size, int) else unet.config.sample_size[0]
-        self.batch_size = max((2**14 if device.type == "cpu" else 2**19) // side**2, 1)
+        self.settings = pipelines.settings(self._pipeline)
+        size = unet.config.sample_size
+        self._shape = (unet.config.in_channels, *((size, size) if isinstance(size, int) else size))
+        self.batch_size = max((2**14 if device.type == "cpu" else 2**19) // self._shape[1] ** 2, 1)
         self._most = sys.maxsize
         self.dtype = pick_dtype(precision, device)
         _tune(unet, self.dtype, device)
 
-    def __call__(self, ids: range) -> Tensor:
+    def __call__(self, ids: Sequence[int]) -> Tensor:
         """uint8 [N, C, H, W]."""
         while True:
             size = min(self._most, len(ids))
@@ -66,35 +73,34 @@ class Generator:
                 return torch.cat([self._draw(ids[rows]) for rows in chunks(len(ids), size)])
             self._most = halved(size, "the generator")
 
-    def _draw(self, ids: range) -> Tensor:
+    @torch.no_grad()
+    def _draw(self, ids: Sequence[int]) -> Tensor:
         seeds = (hashlib.blake2b(f"{self._seed} {id_}".encode(), digest_size=7).digest() for id_ in ids)
         streams = [torch.Generator().manual_seed(int.from_bytes(seed)) for seed in seeds]
-        output = self._pipeline(len(ids), generator=streams, num_inference_steps=self._steps, output_type="np")
-        images = torch.from_numpy(output.images)
-        require(bool(images.isfinite().all()), _NOT_FINITE)
-        return (images * 255).round().byte().permute(0, 3, 1, 2)
+        samples = torch.stack([torch.randn(self._shape, generator=stream) for stream in streams]).to(self._device)
+        scheduler = self._scheduler
+        scheduler.set_timesteps(self._steps)
+        if hasattr(scheduler, "set_begin_index"):  # otherwise it loses count where the first two steps share a time
+            scheduler.set_begin_index(0)
+        uses_variance = getattr(scheduler, "variance_type", None) == "learned_range"
+        for time in scheduler.timesteps:
+            output = self._pipeline.unet(samples, time).sample
+            output = output if uses_variance else output[:, : self._shape[0]]
+            samples = scheduler.step(output, time, samples, generator=streams).prev_sample
+        if (decoder := getattr(self._pipeline, "vqvae", None)) is not None:
+            self._require_finite(samples)  # the decoder would snap them to a code
+            samples = decoder.decode(samples / decoder.config.scaling_factor).sample
+        self._require_finite(samples)
+        return ((samples / 2 + 0.5).clamp(0, 1) * 255).round().byte().cpu()
 
-
-_NOT_FINITE = "The generator gave values that are not finite, so they were not saved. Try --precision fp32."
-
-
-def _load(name: str, sampler: Sampler) -> Any:
-    try:
-        import diffusers
-    except ImportError:
-        raise EpsballError("generate needs diffusers: pip install 'epsball[diffusion]'") from None
-    try:
-        pipeline = diffusers.DiffusionPipeline.from_pretrained(name)
-    except Exception as error:  # diffusers and its HTTP client each raise their own types
-        raise Unavailable(f"Could not load the diffusion model {name!r}: {first_line(error)}") from error
-    unet = getattr(pipeline, "unet", None)
-    unconditional = isinstance(unet, diffusers.UNet2DModel) and unet.class_embedding is None
-    require(unconditional, f"{name} is not an unconditional diffusion model.")
-    scheduler = getattr(diffusers, sampler.scheduler).from_config(pipeline.scheduler.config, **sampler.options)
-    if hasattr(pipeline, "vqvae"):  # it works on latents, which only its own pipeline decodes
-        pipeline.scheduler = scheduler
-        return pipeline
-    return diffusers.DDPMPipeline(unet, scheduler)
+    def _require_finite(self, samples: Tensor) -> None:
+        cure = (
+            "Check its weights, or try another --sampler." if self.dtype == torch.float32 else "Try --precision fp32."
+        )
+        require(
+            bool(samples.isfinite().all()),
+            f"The generator gave values that are not finite, so they were not saved. {cure}",
+        )
 
 
 def _tune(unet: Any, dtype: torch.dtype, device: torch.device) -> None:
@@ -105,7 +111,7 @@ def _tune(unet: Any, dtype: torch.dtype, device: torch.device) -> None:
         with routes, torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             output = forward(*arguments, **options)
         output.sample = output.sample.float().contiguous()
-        # The pipeline's clamp would turn an infinity into white, and leaves NaN to be noticed.
+        # The sampler's clipping would turn an infinity into white, and leaves NaN to be noticed.
         output.sample.nan_to_num_(torch.nan, torch.nan, torch.nan)
         return output
 

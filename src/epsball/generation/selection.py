@@ -1,20 +1,52 @@
 """Labelling generated images, and keeping the ones that are wanted."""
 
+import math
 import time
 from itertools import chain
 
 import torch
 from torch import Tensor
 
+from epsball.data.decoding import decode
+from epsball.framing import Framing
 from epsball.generation.sampling import Generator
 from epsball.generation.shards import Shards
-from epsball.messages import EpsballError, some_of
+from epsball.messages import DifferentJob, EpsballError, some_of, warn
 from epsball.models.classifier import Classifier
 from epsball.progress import bar
 from epsball.team import team
 
 _SECONDS_PER_SHARD = 60
 _MOST_DRAWS_PER_IMAGE = 50
+_REDRAWN = 3
+_MOST_LEVELS_APART = 8
+"""On average, between an image and the same one drawn in another precision."""
+
+
+def check_same_work(shards: Shards, generator: Generator, labeller: Classifier) -> None:
+    """Hashes cannot see code, so a few stored images are labelled again, and drawn again if their shard says little."""
+    if not shards.sample:
+        return
+    images = torch.stack([decode(row["image"]["bytes"], row["image"]["path"], Framing()) for row in shards.sample])
+    if not shards.has_settings:
+        stored = images[:_REDRAWN]
+        again = generator([row["id"] for row in shards.sample[:_REDRAWN]])
+        if again.shape != stored.shape or (again.float() - stored).abs().mean() > _MOST_LEVELS_APART:
+            raise DifferentJob("The generator now draws other images than the stored ones. Choose another --out.")
+    labels = torch.tensor([[row["label"]] for row in shards.sample])
+    confidences = torch.tensor([row["confidence"] for row in shards.sample])
+    now = _probabilities(labeller, images)
+    gaps = torch.maximum(now.amax(1) - confidences, confidences - now.gather(1, labels)[:, 0])
+    if not (gaps.mean() < 0.4 if labeller.random else gaps.max() < 2e-3):
+        raise DifferentJob(
+            f"{labeller.model.name} now labels the stored images otherwise, so it is another labeller. "
+            "Choose another --out."
+        )
+
+
+def _probabilities(labeller: Classifier, images: Tensor) -> Tensor:
+    """NaN for an image that gets no finite answer."""
+    return labeller.logits_in_batches(labeller.place(images)).softmax(1).cpu()
 
 
 def fill(
@@ -23,32 +55,39 @@ def fill(
     """Draws until the folder holds `count` images. An interruption loses at most a minute's work."""
     quotas = _quotas(count, labeller.classes) if balance else torch.full_like(shards.counts, count)
     saved_at = time.monotonic()
+    unlabelled = 0
+    name = labeller.model.name
     with bar("Generating", max(count - shards.kept, 0), shared=False) as advance:
         while shards.kept < count:
             if shards.drawn >= _MOST_DRAWS_PER_IMAGE * count:
                 shards.flush()
                 short = some_of((shards.counts < quotas).nonzero()[:, 0].tolist())
+                cause = f"{name} gave no finite answer for {unlabelled}. " if unlabelled else ""
                 raise EpsballError(
                     f"Only {shards.kept} of {shards.drawn} images were kept, and the classes {short} are still short. "
-                    "Check that the labeller knows these images, or relax --min-confidence or --balance."
+                    f"{cause}Check that the labeller knows these images, or relax --min-confidence or --balance."
                 )
             # Batches always start at multiples of their size, so a resumed run repeats the same arithmetic.
             start = shards.drawn - shards.drawn % generator.batch_size + team().rank * generator.batch_size
             ids = range(start, start + generator.batch_size)
             images = generator(ids)
-            confidences, labels = labeller.logits_in_batches(labeller.place(images)).softmax(1).max(1)
+            confidences, labels = _probabilities(labeller, images).max(1)
             drawn = list(zip(ids, map(Tensor.clone, images), labels.tolist(), confidences.tolist(), strict=True))
             for id_, image, label, confidence in chain(*team().gather(drawn)):
                 if id_ < shards.drawn or shards.kept == count:
                     continue
                 shards.drawn = id_ + 1
-                if confidence >= min_confidence and shards.counts[label] < quotas[label]:
+                if math.isnan(confidence):
+                    unlabelled += 1
+                elif confidence >= min_confidence and shards.counts[label] < quotas[label]:
                     shards.add(id_, image, label, confidence)
                     advance(1)
             if time.monotonic() - saved_at >= _SECONDS_PER_SHARD:
                 shards.flush()
                 saved_at = time.monotonic()
     shards.flush()
+    if unlabelled:
+        warn(f"{name} gave no finite answer for {unlabelled} generated images, which were dropped.")
 
 
 def _quotas(count: int, classes: int) -> Tensor:

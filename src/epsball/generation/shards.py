@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,31 +14,75 @@ from torch import Tensor
 
 from epsball.data.decoding import to_picture
 from epsball.files import write_atomically
-from epsball.messages import DifferentJob
+from epsball.messages import DifferentJob, EpsballError, first_line
 from epsball.team import team
 
 FORMAT_VERSION = 1
+_SHARD = re.compile(r"train-(\d+)\.parquet")
+_RECHECKED = 16
 
 
 class Shards:
     """The shards in a folder. Opening it reads what an earlier run of the same job has finished."""
 
-    def __init__(self, folder: Path, about: dict[str, Any], classes: int, class_names: Sequence[str] | None) -> None:
-        self._folder, self._about, self._class_names = folder, {"format_version": FORMAT_VERSION, **about}, class_names
+    def __init__(
+        self,
+        folder: Path,
+        about: dict[str, Any],
+        settings: dict[str, str],
+        classes: int,
+        class_names: Sequence[str] | None,
+    ) -> None:
+        self._folder = folder
+        self._about = {"format_version": FORMAT_VERSION, **about}
+        self._settings = settings
+        self._class_names = class_names
         self.counts = torch.zeros(classes, dtype=torch.long)
         self.drawn = 0
         """Images drawn so far, kept or not. It is the next one's id."""
+        self.has_settings = False
+        """The generator's settings were stored, and are the same."""
+        self.sample: list[dict[str, Any]] = []
+        """A few of the latest stored rows."""
         self._written = 0
         self._waiting: list[dict[str, Any]] = []
-        for path in sorted(folder.glob("*.parquet")):
-            stored = json.loads((pq.read_schema(path).metadata or {}).get(b"epsball", "{}"))
-            self.drawn = stored.pop("drawn", 0)
-            different = sorted(key for key in self._about if stored.get(key) != self._about[key])
-            if different:
-                raise DifferentJob(f"{path} was made with another {', '.join(different)}. Choose another --out.")
-            labels = torch.tensor(pq.read_table(path, columns=["label"]).column(0).to_pylist(), dtype=torch.long)
-            self.counts += labels.bincount(minlength=classes)
-            self._written = int(path.stem.partition("-")[2]) + 1
+        for path in sorted(folder.glob("[!.]*.parquet")):
+            self._take_in(path)
+
+    def _take_in(self, path: Path) -> None:
+        try:
+            with pq.ParquetFile(path, page_checksum_verification=True) as file:
+                metadata = file.schema_arrow.metadata or {}
+                name = _SHARD.fullmatch(path.name)
+                table = file.read() if name and b"epsball" in metadata else None
+            stored = json.loads(metadata.get(b"epsball", "{}"))
+        except (OSError, ValueError, pa.ArrowException) as error:
+            raise EpsballError(
+                f"{path} is damaged ({first_line(error)}). Move it out of the folder and run this again: the other "
+                "shards are kept, and its images are replaced."
+            ) from error
+        if name is None or table is None:
+            raise DifferentJob(f"{path} is no shard of this job. Move it out of the folder, or choose another --out.")
+        if different := self._differences(stored, json.loads(metadata[b"huggingface"])["info"]["features"]):
+            raise DifferentJob(f"{path} was made with another {', '.join(different)}. Choose another --out.")
+        labels = torch.tensor(table["label"].to_pylist(), dtype=torch.long)
+        if labels.max() >= len(self.counts):
+            raise DifferentJob(f"{path} was made with a labeller of more classes. Choose another --out.")
+        self.counts += labels.bincount(minlength=len(self.counts))
+        self.drawn = max(self.drawn, stored["drawn"])
+        self.has_settings |= "generator_settings" in stored
+        self.sample = (table.slice(0, _RECHECKED).to_pylist() + self.sample)[:_RECHECKED]
+        self._written = max(self._written, int(name[1]) + 1)
+
+    def _differences(self, stored: dict[str, Any], features: dict[str, Any]) -> list[str]:
+        different = sorted(key for key in self._about if stored.get(key) != self._about[key])
+        # A setting that only one side has came or went with a version of diffusers.
+        earlier = stored.get("generator_settings", {})
+        different += [key for key, value in self._settings.items() if earlier.get(key, value) != value]
+        names = features.get("label", {}).get("names")
+        if names and self._class_names and names != list(self._class_names):
+            different.append("list of class names")
+        return different
 
     @property
     def kept(self) -> int:
@@ -58,12 +103,13 @@ class Shards:
         features: dict[str, Any] = {"image": {"_type": "Image"}}
         if self._class_names:
             features["label"] = {"_type": "ClassLabel", "names": list(self._class_names)}
-        metadata = {"epsball": self._about | {"drawn": self.drawn}, "huggingface": {"info": {"features": features}}}
+        about = self._about | {"drawn": self.drawn, "generator_settings": self._settings}
+        metadata = {"epsball": about, "huggingface": {"info": {"features": features}}}
         table = pa.Table.from_pylist(
             self._waiting, metadata={key: json.dumps(value) for key, value in metadata.items()}
         )
         buffer = io.BytesIO()
-        pq.write_table(table, buffer, row_group_size=1024)
+        pq.write_table(table, buffer, row_group_size=1024, write_page_checksum=True)
         self._folder.mkdir(parents=True, exist_ok=True)
         write_atomically(self._folder / f"train-{self._written:05d}.parquet", buffer.getbuffer())
         self._written, self._waiting = self._written + 1, []

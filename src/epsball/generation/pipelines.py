@@ -1,0 +1,86 @@
+"""Opening a diffusers model, if it is of the kind that the samplers are right for."""
+
+import hashlib
+import json
+from typing import Any
+
+from epsball.messages import EpsballError, Unavailable, first_line, require
+from epsball.models.model import hash_weights
+
+_PIPELINES = ("DDPMPipeline", "DDIMPipeline", "PNDMPipeline", "LDMPipeline")
+_PREDICTIONS = ("epsilon", "sample", "v_prediction")
+
+
+def load(name: str) -> Any:
+    try:
+        import diffusers
+    except ImportError:
+        raise EpsballError("generate needs diffusers: pip install 'epsball[diffusion]'") from None
+    loader: Any = diffusers.DiffusionPipeline
+    refusal = f"{name} is not an unconditional diffusion model of DDPM's kind, which the samplers need"
+    try:
+        index = loader.load_config(name)  # before the weights, which may be large
+        require(index["_class_name"] in _PIPELINES, f"{refusal}: it is a {index['_class_name']}.")
+        libraries = {part[0] for key, part in index.items() if isinstance(part, list) and not key.startswith("_")}
+        require(libraries <= {"diffusers", None}, f"{name} needs code from outside diffusers, which is never run.")
+        pipeline = loader.from_pretrained(name)
+    except EpsballError:
+        raise
+    except Exception as error:  # diffusers and its HTTP client each raise their own types
+        raise Unavailable(f"Could not load the diffusion model {name!r}: {first_line(error)}") from error
+    unconditional = isinstance(pipeline.unet, diffusers.UNet2DModel) and pipeline.unet.class_embedding is None
+    require(unconditional, f"{refusal}: it needs a class or a prompt.")
+    if obstacle := _obstacle(pipeline):
+        raise EpsballError(f"{refusal}: {obstacle}.")
+    return pipeline
+
+
+def _obstacle(pipeline: Any) -> str | None:
+    unet, scheduler = pipeline.unet.config, pipeline.scheduler
+    prediction = scheduler.config.get("prediction_type", "epsilon")
+    channels = pipeline.vqvae.config.out_channels if hasattr(pipeline, "vqvae") else unet.in_channels
+    if not hasattr(scheduler, "alphas_cumprod") or scheduler.config.get("use_flow_sigmas"):
+        return f"its {type(scheduler).__name__} adds noise in another way"
+    if prediction not in _PREDICTIONS:
+        return f"its prediction_type is {prediction!r}"
+    if unet.time_embedding_type == "fourier":
+        return "its network takes a noise level in place of a time step, as score models do"
+    if unet.out_channels not in (unet.in_channels, 2 * unet.in_channels):
+        return f"its network maps {unet.in_channels} channels to {unet.out_channels}"
+    if channels not in (1, 3):
+        return f"it makes {channels} channels, and pictures have 1 or 3"
+    return None if unet.sample_size else "its config has no sample_size"
+
+
+def scheduler_for(pipeline: Any, kind: str, options: dict[str, Any]) -> Any:
+    """A scheduler of that kind, for the noise that the model was trained on."""
+    import diffusers
+
+    own = pipeline.scheduler
+    options = options | {"variance_type": _variance_type(pipeline) if kind == "DDPMScheduler" else None}
+    if not own.config.get("rescale_betas_zero_snr"):  # not every scheduler knows every schedule by name
+        options["trained_betas"] = own.betas.tolist()
+    if hasattr(pipeline, "vqvae"):  # latents do not lie in [-1, 1]
+        options["clip_sample"] = own.config.get("clip_sample", False)
+    return getattr(diffusers, kind).from_config(own.config, **options)
+
+
+def _variance_type(pipeline: Any) -> str:
+    declared, unet = pipeline.scheduler.config.get("variance_type"), pipeline.unet.config
+    if declared == "fixed_large_log":  # the same variance, but diffusers would take the root of its logarithm
+        return "fixed_large"
+    if declared in ("fixed_large", "fixed_small_log"):
+        return str(declared)
+    # A variance that was learned outright is for steps of one noise level. A place in a range holds for any step.
+    return "learned_range" if declared == "learned_range" and unet.out_channels > unet.in_channels else "fixed_small"
+
+
+def settings(pipeline: Any) -> dict[str, str]:
+    """A hash of each thing that decides the images, apart from the denoiser's weights."""
+    hashes = {
+        f"{part} {key}": hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:8]
+        for part, component in pipeline.components.items()
+        for key, value in component.config.items()
+        if not key.startswith("_")
+    }
+    return hashes | ({"vqvae weights": hash_weights(pipeline.vqvae)} if hasattr(pipeline, "vqvae") else {})
