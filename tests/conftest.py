@@ -7,6 +7,13 @@ import pytest
 sys.dont_write_bytecode = True  # the real data's folder holds a Python file and may be read-only
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_record_of_named_files(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def real():
     folder = Path(os.environ.get("EPSBALL_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))

@@ -1,30 +1,133 @@
-"""Taking a model or an attack's part from the user's own Python file."""
+"""Taking a model or an attack's part from the user's own Python file, and remembering which files they have named."""
 
+import getpass
+import hashlib
 import importlib.util
+import os
 import sys
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 from epsball.messages import EpsballError, first_line, unknown
 
+_named: set[Path] = set()
+"""The records of this process, which stand even if no folder can be written."""
+_neighbours: set[str] = set()
+"""The modules that users' files have imported from beside themselves."""
 
-def built_from(path: Path, name: str, build: Callable[[Any], Any]) -> Any:
-    """Runs the file, and gives `build` what it defines under this name."""
-    spec = importlib.util.spec_from_file_location(f"epsball_user_{path.stem}", path)
+
+class NotNamed(EpsballError):
+    """A file was about to run that the user has not named with these contents. The message is its path."""
+
+
+def built_from(path: Path, name: str, build: Callable[[Any], Any], named: bool = True) -> Any:
+    """Runs the file, and gives `build` what it defines under this name.
+
+    Unless the user has `named` it just now, it and each neighbour that it imports must be as they were when they did.
+    """
+    module_name = f"epsball_user_{path.stem}"
+    spec = importlib.util.spec_from_file_location(module_name, path, loader=_FromSource(module_name, str(path)))
     if not path.is_file() or spec is None or spec.loader is None:
         raise EpsballError(f"There is no Python file at {path}.")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, folder := str(path.resolve().parent))  # so that it can import its neighbours
+    named = named and all(finder.named for finder in sys.meta_path if isinstance(finder, _Imports))
     try:
-        spec.loader.exec_module(module)
-        if not hasattr(module, name):
-            own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == spec.name]
-            raise unknown(f"name in {path.name}", name, own)
-        return build(getattr(module, name))
+        with _Imports(path, name, named).watched():
+            module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
+            if not hasattr(module, name):
+                own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == spec.name]
+                raise unknown(f"name in {path.name}", name, own)
+            return build(getattr(module, name))
     except EpsballError:
         raise
     except Exception as error:
         raise EpsballError(f"{path}:{name} failed with {type(error).__name__}: {first_line(error)}") from error
-    finally:
-        sys.path.remove(folder)
+
+
+class _FromSource(SourceFileLoader):
+    """Cached bytecode need not match the source that was checked."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        return self.source_to_code(self.get_data(self.path), self.path)
+
+
+class _Imports:
+    """Sees each module that a user's file imports from outside Python's own path, before that module runs."""
+
+    def __init__(self, path: Path, name: str, named: bool) -> None:
+        self.named = named
+        self._path = path
+        self._folder = path.resolve().parent
+        self._identity = name.encode() + hashlib.sha256(path.read_bytes()).digest()
+        self._installed = {Path(entry).resolve() for entry in sys.path} - {self._folder}
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        self._admit("", self._path)
+        while _neighbours:  # another folder may have a module of the same name, and this one may have been edited
+            sys.modules.pop(_neighbours.pop(), None)
+        for module in list(sys.modules.values()) if self.named else ():
+            spec = getattr(module, "__dict__", {}).get("__spec__")
+            if spec and spec.has_location and spec.origin.startswith(str(self._folder)) and self._is_neighbour(spec):
+                with suppress(OSError):  # imported earlier, so find_spec will not see it
+                    self._admit(spec.name, Path(spec.origin))
+        sys.path.insert(0, str(self._folder))
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
+        try:
+            yield
+        finally:
+            sys.meta_path.remove(self)
+            sys.path.remove(str(self._folder))
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path)
+        if spec is None or spec.origin is None or not self._is_neighbour(spec):
+            return None
+        self._admit(name, Path(spec.origin))
+        if isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _FromSource(name, spec.origin)
+            if name.partition(".")[0] in _neighbours or "." not in name:
+                _neighbours.add(name)
+        return spec
+
+    def _is_neighbour(self, spec: ModuleSpec) -> bool:
+        parents = Path(spec.origin or "").parents
+        depth = spec.name.count(".") + (spec.submodule_search_locations is not None)
+        return depth >= len(parents) or parents[depth].resolve() not in self._installed
+
+    def _admit(self, module: str, path: Path) -> None:
+        """Records a file that the user has named, or checks that it is on record."""
+        content = hashlib.sha256(path.read_bytes()).digest() if path.is_file() else os.urandom(32)
+        key = hashlib.sha256(self._identity + content + module.encode()).hexdigest()
+        records = [folder / key for folder in _record_folders()]
+        if any(record in _named or _is_own(record) for record in records):
+            return
+        if not self.named:
+            raise NotNamed(str(path))
+        _named.add(records[0])
+        for record in records:
+            with suppress(OSError):
+                record.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                record.touch()
+                return
+
+
+def _record_folders() -> list[Path]:
+    """The second is for a home that cannot be written."""
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
+    return [Path(state, "epsball", "named"), Path(tempfile.gettempdir(), f"epsball-named-{user}")]
+
+
+def _is_own(record: Path) -> bool:
+    """Another user's record, in a shared folder, does not count."""
+    try:
+        owners = {record.lstat().st_uid, record.parent.lstat().st_uid}
+    except OSError:
+        return False
+    return not hasattr(os, "getuid") or owners == {os.getuid()}

@@ -1,10 +1,8 @@
 """From a picture file to the pixels that a viewer shows, framed for a model."""
 
 import io
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +36,7 @@ def viewed(picture: Image.Image, name: str, framing: Framing) -> Tensor:
             "model. Give --size.",
         )
         upright = ImageOps.exif_transpose(picture) if picture.getexif() else picture
-        pixels = np.array(_framed(_as_viewed(upright, framing.channels), framing))
+        pixels = np.array(framing.apply(_as_viewed(upright, framing.channels)))
     return torch.from_numpy(np.atleast_3d(pixels).transpose(2, 0, 1))
 
 
@@ -81,20 +79,3 @@ def _as_viewed(picture: Image.Image, channels: int | None) -> Image.Image:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     mode = "L" if grey else "RGB"
     return picture if picture.mode == mode else picture.convert(mode)
-
-
-def _framed(picture: Image.Image, framing: Framing) -> Image.Image:
-    if framing.size is None or picture.size[::-1] == framing.size:
-        return picture
-    height, width = framing.size
-    # The whole picture's size if it were resized before the crop, in whole pixels as timm and torchvision have it.
-    full_height, full_width = (math.floor(side / framing.crop_fraction + 1e-6) for side in framing.size)
-    if not framing.squash:
-        full_height, full_width = (
-            max(full_height, full_width * picture.height // picture.width),
-            max(full_width, full_height * picture.width // picture.height),
-        )
-    left, top = round((full_width - width) / 2), round((full_height - height) / 2)
-    across, down = Fraction(picture.width, full_width), Fraction(picture.height, full_height)
-    box = (float(left * across), float(top * down), float((left + width) * across), float((top + height) * down))
-    return picture.resize((width, height), Image.Resampling[framing.interpolation.upper()], box)

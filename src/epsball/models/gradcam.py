@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from epsball.losses import pick
 from epsball.messages import EpsballError, unknown
@@ -36,17 +37,23 @@ class GradCam:
     def _maps(self, images: Tensor, classes: Tensor | None) -> Tensor:
         seen: list[Tensor] = []
 
-        def start_recording(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        def start_recording(module: nn.Module, inputs: Any, output: Any) -> Any:
+            parts, structure = tree_flatten(output)  # a block may return its attention or its state as well
+            first = next((index for index, part in enumerate(parts) if isinstance(part, Tensor)), None)
+            if first is None or not parts[first].is_floating_point():
+                return output
             torch.set_grad_enabled(True)  # nothing before this layer needs a graph
-            seen.append(output.detach().requires_grad_())
-            return seen[-1].clone()
+            seen.append(parts[first].detach().requires_grad_())
+            parts[first] = seen[-1].clone()
+            return tree_unflatten(parts, structure)
 
         with torch.no_grad(), self._layer.register_forward_hook(start_recording):
             logits = self._classifier.exact_logits(images)
-            if not seen or not logits.requires_grad:
-                raise EpsballError(f"No gradient reaches the chosen layer of {self._classifier.model.name}.")
             score = pick(logits, logits.argmax(1) if classes is None else classes).sum()
-            gradient = torch.autograd.grad(score, seen[-1])[0]
+            reached = bool(seen) and score.requires_grad
+            gradient = torch.autograd.grad(score, seen[-1], allow_unused=True)[0] if reached else None
+        if gradient is None:
+            raise EpsballError(f"No gradient reaches the chosen layer of {self._classifier.model.name}.")
         features, slopes = self._as_grid(seen[-1].detach()), self._as_grid(gradient)
         if features is None or slopes is None:
             raise EpsballError(

@@ -1,9 +1,11 @@
 """`load`: every way of naming a model."""
 
+import copy
 import dataclasses
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -14,12 +16,14 @@ from torch import Tensor, nn
 from epsball.files import CARD
 from epsball.framing import Framing, Size, parse_size
 from epsball.messages import EpsballError, Unavailable, first_line, note, require
-from epsball.models import architectures, trained, zoos
+from epsball.models import architectures, trained
 from epsball.models.blocks import find_blocks
-from epsball.models.checkpoints import State, load_weights, read_weights
+from epsball.models.checkpoints import State, read_weights
 from epsball.models.model import Ensemble, Model, Statistic
 from epsball.models.names import python_file, split_name, split_weights
-from epsball.user_files import built_from
+from epsball.models.weights import load_weights
+from epsball.models.zoos import hub, timm_models, torchvision_models
+from epsball.user_files import NotNamed, built_from
 
 ModelLike = str | PathLike[str] | Callable[[Tensor], Any]
 
@@ -53,7 +57,7 @@ def load(
     name = name or (model.strip() if isinstance(model, str) and defences else None)
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         if len(members) == 1:
-            base = _one(members[0], weights, pretrained)
+            base = _one(members[0], weights, pretrained, described=mean is not None or std is not None)
         else:
             require(
                 all(one is None for one in (weights, mean, std)),
@@ -92,7 +96,7 @@ def _listed(model: Any) -> list[Any]:
     return members
 
 
-def _one(model: ModelLike, weights: str | PathLike[str] | None, pretrained: bool) -> Model:
+def _one(model: ModelLike, weights: str | PathLike[str] | None, pretrained: bool, described: bool) -> Model:
     name = None
     if isinstance(model, str) and weights is None:
         model, weights = split_weights(model)
@@ -102,7 +106,7 @@ def _one(model: ModelLike, weights: str | PathLike[str] | None, pretrained: bool
         folder = Path(model).expanduser()
         loaded = _from_training(folder, path or folder / trained.BEST)
     else:
-        loaded = _with_weights(model, path, pretrained)
+        loaded = _with_weights(model, path, pretrained, described)
     loaded.name = name or loaded.name
     return loaded
 
@@ -112,13 +116,14 @@ def _ensemble(members: list[Model]) -> Model:
     return Model(Ensemble(members), "+".join(one.name for one in members), first.framing, class_names=first.class_names)
 
 
-def _with_weights(model: ModelLike, path: Path | None, pretrained: bool) -> Model:
+def _with_weights(model: ModelLike, path: Path | None, pretrained: bool, described: bool) -> Model:
     """`path` is a checkpoint or a folder that `train` wrote."""
     from_training = path is not None and (path / CARD).is_file()
     state = None if path is None else read_weights(path / trained.BEST if from_training else path)
     if isinstance(model, str | PathLike):
         # The zoos download nothing if they are handed weights, even none.
-        base = _by_name(str(model).strip(), {} if state is None and not pretrained else state).eval()
+        given = {} if state is None and not pretrained else state
+        base = _by_name(str(model).strip(), given, described or from_training).eval()
         base.origin = base.origin or str(model).strip()
     else:
         base = _wrapped(model, getattr(model, "__name__", type(model).__name__))
@@ -126,9 +131,12 @@ def _with_weights(model: ModelLike, path: Path | None, pretrained: bool) -> Mode
         return base
     if from_training:
         return trained.restore(base, path, state)
-    load_weights(base.module, state, path)
+    normaliser = load_weights(base.module, hub.under_current_names(base.module, state), path)
     base.folder = path.parent
     base.normalisation_is_guess |= isinstance(model, str | PathLike) and not python_file(str(model))
+    if normaliser is not None:
+        base.mean, base.std = (one.view(-1, 1, 1).to(next(base.parameters()).device) for one in normaliser)
+        base.normalisation_is_guess = False
     return base
 
 
@@ -138,13 +146,54 @@ def _from_training(folder: Path, weights: Path) -> Model:
         architecture is not None,
         f"{folder} was trained from a module in memory. Name its architecture as the model, and the folder as weights.",
     )
-    if python_file(architecture):
-        note(f"Running {architecture} to build the model in {folder}.")
-    return trained.restore(_by_name(architecture, state), folder, state)
+    if file := python_file(architecture):
+        base = _from_file_named_earlier(folder, Path(file), architecture.rpartition(":")[2])
+    else:
+        base = _by_name(architecture, state, described=True)
+    return trained.restore(base, folder, state)
+
+
+def _from_file_named_earlier(folder: Path, file: Path, function: str) -> Model:
+    """A card can come from anyone, so it may only point to code that the user has named themselves."""
+    places = (folder / file, folder / file.name, folder.resolve().parent / file.name)
+    path = next((place for place in places if os.path.isfile(place)), None)
+    name = f"{path or file.name}:{function}"
+    cure = f"name it: --model {name} --weights {folder}, or in Python, load({name!r}, weights={str(folder)!r})."
+    if path is None:
+        raise EpsballError(f"{folder} was trained from {file}, which is not there now. Find that file, and {cure}")
+    try:
+        model = _from_file(path, function, named=False)
+    except NotNamed as error:
+        raise EpsballError(
+            f"Opening {folder} would run {error}, which you have not named with its present contents. If you trust "
+            f"that code, {cure}"
+        ) from None
+    note(f"Ran {name} to build the model in {folder}.")
+    return model
 
 
 def as_model(model: ModelLike | Sequence[ModelLike]) -> Model:
-    return model if isinstance(model, Model) else load(model)
+    loaded = model if isinstance(model, Model) else load(model)
+    for member in loaded.network.members if isinstance(loaded.network, Ensemble) else ():
+        as_model(member)
+    require(
+        not loaded.lacks_head,
+        f"{loaded.name} has no classification head: its outputs are features. Choose weights that were fine-tuned "
+        "for a set of classes, or give it a head with `epsball train`.",
+    )
+    return loaded
+
+
+def as_trainee(model: ModelLike) -> Model:
+    """`as_model` for training, where a feature extractor gets a head."""
+    loaded = model if isinstance(model, Model) else load(model)
+    if not loaded.lacks_head:
+        return loaded
+    headed = loaded.with_network(copy.deepcopy(loaded.network))
+    trained.add_head(headed.network)
+    headed.lacks_head = False
+    headed.class_names = None
+    return headed
 
 
 def is_from_a_library(name: str) -> bool:
@@ -166,16 +215,16 @@ def check_name(name: str, aliases: Iterable[str] = ()) -> None:
     if name.startswith("cifar-"):
         architectures.check_name(name)
     elif name.startswith("torchvision:"):
-        zoos.torchvision_weights(name.partition(":")[2])
+        torchvision_models.published_weights(name.partition(":")[2])
     elif os.path.isdir(name):
         known = any(Path(name, file).is_file() for file in (CARD, "config.json"))
-        require(known or zoos.is_timm_name(name), f"{name} is no folder from train, and no copy of a Hub repository.")
+        require(known or timm_models.is_name(name), f"{name} is no folder from train, and no copy of a Hub repository.")
     elif not name.startswith(("hf-hub:", "local-dir:")) and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
         require("/" not in name, f"There is no model at {name}.")
-        zoos.check_timm_name(name, aliases)
+        timm_models.check_name(name, aliases)
 
 
-def _by_name(name: str, weights: State | None) -> Model:
+def _by_name(name: str, weights: State | None, described: bool) -> Model:
     check_name(name)
     function = name.rpartition(":")[2]
     if file := python_file(name):
@@ -184,23 +233,25 @@ def _by_name(name: str, weights: State | None) -> Model:
         if name.startswith("cifar-"):
             return architectures.by_name(name)
         if name.startswith("torchvision:"):
-            model = zoos.from_torchvision(function, weights)
+            model = torchvision_models.by_name(function, weights)
         elif ("/" in name and not name.startswith("hf-hub:")) or Path(name, "config.json").is_file():
-            model = zoos.from_hub(name, weights)
+            model = hub.by_name(name, weights, described)
         else:
-            model = zoos.from_timm(name, weights)
+            model = timm_models.by_name(name, weights)
         model.is_trained = weights is None
         return model
     except EpsballError:
         raise
     except Exception as error:  # three libraries and their HTTP clients each raise their own types
+        if os.path.isdir(name):
+            raise EpsballError(f"Could not load the folder {name}: {first_line(error)}") from error
         raise Unavailable(
             f"Could not load {name!r}: {first_line(error)}\nCheck the name and the network, or give --weights."
         ) from error
 
 
-def _from_file(path: Path, function: str) -> Model:
-    built = built_from(path, function, lambda build: build())
+def _from_file(path: Path, function: str, named: bool = True) -> Model:
+    built = built_from(path, function, lambda build: build(), named)
     model = _wrapped(built, function)
     model.name, model.origin = function, f"{path.resolve()}:{function}"
     model.new_heads = []
@@ -222,4 +273,8 @@ def _wrapped(network: Any, name: str) -> Model:
     # These libraries leave normalisation to the caller.
     library = type(network).__module__.partition(".")[0]
     model.normalisation_is_guess = hasattr(network, "pretrained_cfg") or library in ("torchvision", "transformers")
+    if hasattr(network, "pretrained_cfg") and getattr(network, "num_classes", None) == 0:
+        timm_model: Any = network
+        with suppress(AttributeError):  # the user may have put a head of their own in its place
+            model.lacks_head = isinstance(timm_model.get_classifier(), nn.Identity)
     return model

@@ -1,7 +1,6 @@
 """The files in which `train` keeps a model: its weights, and a card that says how to rebuild it."""
 
 import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +10,19 @@ from torch import nn
 
 from epsball.files import CARD, write_atomically
 from epsball.framing import Framing
-from epsball.messages import EpsballError, require
-from epsball.models.checkpoints import State, load_weights
+from epsball.messages import EpsballError, require, some_of
+from epsball.models.checkpoints import State
 from epsball.models.model import Model
+from epsball.models.weights import load_weights
 
 FORMAT_VERSION = 1
 BEST, LAST = "best.safetensors", "last.safetensors"
+_CARD_TYPES = {
+    "architecture": str | None,
+    "new_heads": list,
+    "framing": dict,
+    **dict.fromkeys(("size", "mean", "std", "class_names"), list | None),
+}
 
 
 def replace_head(network: nn.Module, name: str, classes: int) -> None:
@@ -29,15 +35,20 @@ def replace_head(network: nn.Module, name: str, classes: int) -> None:
     network.set_submodule(name, new)
 
 
+def add_head(network: Any) -> None:
+    """Gives a timm feature extractor a linear layer of zeros, which can then be sized for the data."""
+    network.reset_classifier(1000)
+    for parameter in network.get_classifier().parameters():
+        nn.init.zeros_(parameter)
+    network.to(next(network.parameters()))
+
+
 def write_card(folder: Path, model: Model) -> None:
     card = {
         "format_version": FORMAT_VERSION,
         "architecture": model.origin,
         "new_heads": model.new_heads,
-        "framing": asdict(model.framing),
-        "size": model.size,
-        "mean": None if model.mean is None else model.mean.flatten().tolist(),
-        "std": None if model.std is None else model.std.flatten().tolist(),
+        **model.preprocessing(),
         "class_names": model.class_names,
     }
     write_atomically(folder / CARD, json.dumps(card, indent=1).encode())
@@ -55,18 +66,31 @@ def read_card(folder: Path) -> dict[str, Any]:
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise EpsballError(f"{folder} holds no {CARD} from epsball train.") from error
     require(not newer, f"{folder} was written by a newer epsball. Upgrade it.")
+    wrong = [key for key, kind in _CARD_TYPES.items() if not isinstance(card.get(key, ...), kind)]
+    require(not wrong, f"{folder / CARD} is damaged: it has no usable {some_of(wrong)}. Copy or train it again.")
     return card
 
 
 def restore(base: Model, folder: Path, state: State) -> Model:
     """The architecture `base`, with the head, weights and preprocessing that were trained into a folder."""
     card, network = read_card(folder), base.module
+    if base.lacks_head and any(name not in network.state_dict() for name in state):
+        add_head(network)
     for name in card["new_heads"]:
-        require(f"{name}.weight" in network.state_dict(), f"{folder} was trained from another architecture.")
+        known = f"{name}.weight" in network.state_dict() and f"{name}.weight" in state
+        require(known, f"{folder} was trained from another architecture.")
         replace_head(network, name, len(state[f"{name}.weight"]))
     load_weights(network, state, folder)
-    framing = Framing(**card["framing"] | {"size": tuple(card["framing"]["size"])})
+    framing = Framing(**{key: tuple(one) if isinstance(one, list) else one for key, one in card["framing"].items()})
     preprocessing = (framing, card["mean"], card["std"], card["class_names"], card["size"] and tuple(card["size"]))
-    model = Model(network, folder.resolve().name, *preprocessing, card["architecture"]).eval()
+    model = Model(network, folder.resolve().name, *preprocessing, base.origin or card["architecture"]).eval()
     model.new_heads, model.folder = card["new_heads"], folder
+    model.bgr = card.get("bgr", False)
+    inception: Any = network
+    if "transform_input" in card:
+        inception.transform_input = card["transform_input"]
+    elif hasattr(network, "transform_input") and str(card["architecture"]).startswith("torchvision:"):
+        # The card does not say. It was on only in training from a download, which leaves GoogLeNet no auxiliary heads.
+        inception.transform_input = not inception.aux_logits
+        model.normalisation_is_guess = hasattr(network, "AuxLogits")
     return model
