@@ -8,11 +8,10 @@ import toys
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import epsball as eb
-from epsball import parts
 from epsball.attacks import driver, fab, problem, square
 from epsball.attacks.attacker import Attacker
 from epsball.attacks.catalogue import MODIFIERS
-from epsball.models import replays, surrogate
+from epsball.models import surrogate
 from epsball.models.classifier import Classifier
 from epsball.threat import parse_threat
 
@@ -36,7 +35,7 @@ def prepared(name, norm, device):
     quick = surrogate.Surrogate(Classifier(model, images, "cpu" if device == "meta" else device), "fp32")
     model.to(device)
     quick.refresh()
-    quick.classifier.device = next(model.parameters()).device
+    quick.classifier.device = quick.classifier._borrowed.device = next(model.parameters()).device
     views = tuple(replace(view, copies=min(view.copies, 2)) for view in attack.objective.views)
     attack = replace(attack, objective=replace(attack.objective, views=views))
     norm = norm if norm in attack.search.norms else attack.search.norms[0]
@@ -72,31 +71,6 @@ def test_looking_only_now_and_then_finds_the_same_images(name, monkeypatch):
     assert result.queries.sum() > expected.queries.sum()
 
 
-@pytest.mark.parametrize("faithful", [True, False])
-def test_graphs_get_fixed_shapes_and_are_checked(monkeypatch, faithful):
-    shapes = []
-
-    def capture(forward, example):
-        def replay(images):
-            shapes.append((len(example), images.shape == example.shape))
-            return forward(images if faithful else images * 0 + example)
-
-        return replay
-
-    model, images = toys.mixer().double(), toys.pictures(7).double()
-    expected = eb.attack(model, images, None, "dim", steps=60, batch_size=4).images
-    short = eb.attack(model, images, None, "dim", batch_size=4).images
-    monkeypatch.setattr(surrogate, "can_replay", lambda device: True)
-    monkeypatch.setattr(replays, "capture", capture)
-    assert torch.equal(eb.attack(model, images, None, "dim", batch_size=4).images, short)
-    eb.attack(model, images, None, "dim+ma", steps=60, batch_size=4)
-    assert not shapes  # neither a short job nor one with hooks is captured
-    result = eb.attack(model, images, None, "dim", steps=60, batch_size=4)
-    torch.testing.assert_close(result.images, expected)
-    assert shapes == [(4, True)] * (1 + 120 - replays.PASSES_BEFORE_CAPTURE if faithful else 1)
-    assert any("without CUDA graphs" in note for note in result.summary["notes"]) != faithful
-
-
 @needs_cuda
 @pytest.mark.parametrize("name", STEPPED)
 def test_no_step_synchronises_on_cuda(name):
@@ -108,14 +82,3 @@ def test_no_step_synchronises_on_cuda(name):
             assert search.step(state, task, 0).images.is_cuda
         finally:
             torch.cuda.set_sync_debug_mode("default")
-
-
-@needs_cuda
-@pytest.mark.parametrize("attack", [eb.Attack(parts.Ascent(80)), "square(steps=200)"])
-def test_cuda_graphs_change_nothing(attack, monkeypatch):
-    model, images = toys.cnn(), toys.pictures(13)
-    replayed = eb.attack(model, images, None, attack, eps=0.01, device="cuda", precision="fp32")
-    monkeypatch.setattr(surrogate, "can_replay", lambda device: False)
-    plain = eb.attack(model, images, None, attack, eps=0.01, device="cuda", precision="fp32")
-    assert not any("CUDA graphs" in note for note in replayed.summary["notes"])
-    assert torch.equal(replayed.success, plain.success)

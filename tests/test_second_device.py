@@ -169,10 +169,7 @@ def test_training_carries_on_with_another_device(first, then, tmp_path):
 
 @pytest.mark.parametrize(
     "dtype",
-    [
-        torch.float32,
-        pytest.param(torch.float64, marks=pytest.mark.xfail(strict=True, reason="Classifier.place moves, then casts")),
-    ],
+    [torch.float32, torch.float64],
 )
 @second_device.test
 def test_a_device_without_float64_runs_every_job(dtype, tmp_path):

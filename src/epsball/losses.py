@@ -10,6 +10,9 @@ from torch.nn import functional as F
 
 from epsball.messages import require
 
+NO_ANSWER = -1
+"""The prediction for scores that are not finite. It is never right, and never the target."""
+
 _SATURATION = -12.0
 
 
@@ -33,10 +36,25 @@ class Goal:
     def margin(self, logits: Tensor) -> Tensor:
         """In units of logits: positive where the goal is reached, and elsewhere minus the gap that is left."""
         if self.targets is not None and not self.any_class:
-            return pick(logits, self.targets) - without(logits, self.targets).amax(1)
+            lead = pick(logits, self.targets) - without(logits, self.targets).amax(1)
+            return lead.where(has_answer(logits), -math.inf)
         own = pick(logits, self.labels)
         lead = without(logits, self.labels).amax(1) - own
-        return lead if self.targets is None else lead.where(lead > 0, pick(logits, self.targets) - own)
+        if self.targets is not None:
+            lead = lead.where(lead >= 0, pick(logits, self.targets) - own)
+        return lead.where(has_answer(logits), math.inf)
+
+    def is_reached_by(self, predicted: Tensor) -> Tensor:
+        return predicted != self.labels if self.targets is None or self.any_class else predicted == self.targets
+
+
+def has_answer(logits: Tensor) -> Tensor:
+    """False for a row with a NaN or no finite maximum. Minus infinity only rules a class out."""
+    return logits.detach().amax(1).abs() < math.inf
+
+
+def predictions(logits: Tensor) -> Tensor:
+    return logits.argmax(1).where(has_answer(logits), NO_ANSWER)
 
 
 def pick(logits: Tensor, classes: Tensor) -> Tensor:

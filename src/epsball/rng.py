@@ -39,6 +39,12 @@ class Rng:
     def seeded(cls, seed: int, ids: Tensor) -> "Rng":
         return cls(_scramble(ids.long() * _INCREMENT + _digest(int(seed))))
 
+    def of_images(self, images: Tensor) -> "Rng":
+        """Streams that also depend on the pixels, since ids start from 0 again in every call."""
+        values = (images.flatten(1) * 65535).round_().long()
+        weights = _scramble(torch.arange(1, values.shape[1] + 1, device=images.device) * _INCREMENT)
+        return Rng(_scramble(self.keys + values.mul_(weights).sum(1)), self.site)
+
     def at(self, *site: int | str) -> "Rng":
         return Rng(self.keys, _digest(self.site, *site))
 

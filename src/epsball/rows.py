@@ -21,6 +21,14 @@ def select(value: T, rows: Tensor | slice) -> T:
     return value
 
 
+def joined(first: T, second: T) -> T:
+    """The rows of two tensors, or of two dataclasses of them, one after the other."""
+    if isinstance(first, Tensor):
+        return cast(T, torch.cat([first, cast(Tensor, second)]))
+    fields = {name: joined(value, getattr(second, name)) for name, value in vars(first).items()}
+    return type(first)(**fields)
+
+
 def chunks(count: int, size: int) -> Iterator[slice]:
     return (slice(start, min(start + size, count)) for start in range(0, count, size))
 

@@ -3,7 +3,6 @@
 import hashlib
 import io
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,6 @@ from epsball.files import write_atomically
 from epsball.messages import note
 
 FORMAT_VERSION = 1
-_RELEASE = version("epsball")
 
 Row = dict[str, Any]
 
@@ -26,10 +24,17 @@ def digest(*parts: object) -> str:
     for part in parts:
         if isinstance(part, Tensor):
             hashed.update(f"{part.dtype}{tuple(part.shape)}".encode())
-            hashed.update(np.ascontiguousarray(part.detach().cpu().numpy()).data)
+            values = (part.dequantize() if part.is_quantized else part).detach().cpu()
+            hashed.update(values.contiguous().view(-1).view(torch.uint8).numpy().data)
+        elif isinstance(part, bytes):
+            hashed.update(part)
         else:
             hashed.update(f"{part!r};".encode())
     return hashed.hexdigest()[:32]
+
+
+_CODE = digest(torch.__version__, *(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))))
+"""Taken on import, since the files may be edited while this process still runs the old code."""
 
 
 def as_rows(columns: Mapping[str, Iterable[Any]]) -> list[Row]:
@@ -109,10 +114,10 @@ class Shards:
         return [""] * len(images) if self.folder is None else [digest(image) for image in images.cpu()]
 
     def table(self, kind: str, *settings: object) -> Table:
-        """The table for one kind of result under these settings. Another release of epsball has other tables."""
+        """The table for one kind of result under these settings. Other code of epsball's has other tables."""
         if self.folder is None:
             return Table()
-        name = f"{kind}-{digest(_RELEASE, *settings)[:20]}"
+        name = f"{kind}-{digest(_CODE, *settings)[:20]}"
         table = self._tables.setdefault(name, Table(self.folder / name))
         table.refresh()
         return table

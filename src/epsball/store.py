@@ -2,8 +2,8 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,15 @@ from filelock import FileLock, Timeout
 
 from epsball.files import CARD, RESULT_MARKER, write_atomically
 from epsball.messages import DifferentJob, EpsballError, note, require, some_of
+from epsball.ownership import FOLDERS, refuse_inputs_inside, users_files
 
 FORMAT_VERSION = 1
 SCRATCH, SHARDS = ".unfinished", "shards"
+REPLACEMENT = ".replacement"
+"""Where a job with `overwrite` keeps its work until it has succeeded."""
 
-_ENTRIES = ("summary.json", "results.parquet", "report.html", "tables", "gallery", "images", "clean", "heads")
-_MAY_GROW = ("models", "behaviour", "sources", "targets", "attacks")
+_ENTRIES = ("summary.json", "results.parquet", "report.html", *FOLDERS)
+_MAY_GROW = ("models", "computation", "sources", "targets", "attacks")
 
 
 @contextmanager
@@ -37,93 +40,144 @@ def locked(folder: Path) -> Iterator[None]:
             shutil.rmtree(folder)
 
 
+class Marker:
+    """What a folder says of the job that wrote it."""
+
+    def __init__(self, folder: Path, lasting: Sequence[str]) -> None:
+        self.exists = (folder / RESULT_MARKER).is_file()
+        self.is_damaged = False
+        self.job: dict[str, Any] = {}
+        try:
+            self.job = read_json(folder / RESULT_MARKER) if self.exists else {}
+            listed = self.job.pop("entries", [])
+        except Unreadable:
+            self.is_damaged, listed = True, [*_ENTRIES, *lasting]
+            with suppress(Unreadable):
+                self.job = {"kind": read_summary(folder).get("kind")}
+        self.entries = [path.name for path in folder.glob("*") if path.name in listed]
+        """The files and folders of its result."""
+        self._may_grow = () if lasting else _MAY_GROW
+
+    def differences(self, job: dict[str, Any]) -> list[str]:
+        """A job with more models or attacks only adds to the earlier result. Earlier releases recorded less."""
+
+        def is_same(name: str) -> bool:
+            if name not in self.job:
+                return not self.is_damaged or name in ("format_version", "kind")
+            before, now = self.job[name], job[name]
+            has_grown = name in self._may_grow and isinstance(before, list) and before
+            return all(item in now for item in before) if has_grown else before == now
+
+        return [name for name in job if not is_same(name)]
+
+
 class Claim:
-    """A job's hold on its folder. It writes into `scratch`, whose contents replace the result only on `commit`.
+    """A job's hold on its folder. It writes into `SCRATCH`, whose contents replace the result only on `commit`.
 
     A result of the same job is replaced, one of another job needs `overwrite`, and other files are never touched.
-    The `lasting` files are written in place by the job, and are kept for it if it is the same one.
+    The shards and the `lasting` files are written in the `workspace` as the job goes, to carry on from.
     """
 
     def __init__(
-        self, folder: Path, source: Path | None, overwrite: bool, lasting: Sequence[str], stack: ExitStack
+        self, folder: Path, inputs: Iterable[Path], overwrite: bool, lasting: Sequence[str], stack: ExitStack
     ) -> None:
-        self._folder, self._overwrite, self._lasting, self._scratch = folder, overwrite, lasting, folder / SCRATCH
-        entries = (*_ENTRIES, *lasting)
-        if source is not None:
-            source, place = source.resolve(), folder.resolve()
-            inside = source == place or any(source.is_relative_to(place / name) for name in (*entries, SHARDS, SCRATCH))
-            require(not inside, f"Results in {folder} would mix with or replace the input. Choose another --out.")
+        self._folder, self._overwrite, self._lasting = folder, overwrite, lasting
+        self._scratch = folder / SCRATCH
+        refuse_inputs_inside(folder, (*_ENTRIES, *lasting, SHARDS, SCRATCH, REPLACEMENT), inputs)
         stack.enter_context(locked(folder))
-        self._earlier = read_json(folder / RESULT_MARKER) if (folder / RESULT_MARKER).is_file() else {}
-        listed = self._earlier.pop("entries", [])
-        self._owned = [path.name for path in folder.iterdir() if path.name in listed]
-        foreign = [name for name in entries if (folder / name).exists() and name not in self._owned]
-        foreign += [SHARDS] if any((folder / SHARDS).glob("*")) and not self._earlier else []
+        self._result = Marker(folder, lasting)
+        foreign = [name for name in (*_ENTRIES, *lasting) if (folder / name).exists()]
+        foreign = [name for name in foreign if name not in self._result.entries]
+        foreign += [SHARDS] if any((folder / SHARDS).glob("*")) and not self._result.exists else []
         require(
             not foreign, f"{folder} holds {some_of(foreign)}, which is no result of epsball's. Choose another --out."
         )
+        carries_on_replacing = (folder / REPLACEMENT).is_dir() and not self._result.entries
+        self.workspace = folder / REPLACEMENT if overwrite or carries_on_replacing else folder
+        self._unfinished = Marker(self.workspace, lasting)
         self._job: dict[str, Any] = {"format_version": FORMAT_VERSION}
         self._begun = False
         shutil.rmtree(self._scratch, ignore_errors=True)
         self._scratch.mkdir()
+        self.workspace.mkdir(exist_ok=True)
         stack.callback(self._tidy)
-        if not self._earlier:  # so that a folder of data around this one never takes it for images
-            self._mark([])
+        for place in {folder, self.workspace}:  # so that a folder of data around this one never takes it for images
+            if not (place / RESULT_MARKER).exists():
+                write_atomically(place / RESULT_MARKER, self._marker([]))
 
     def identify(self, identity: dict[str, Any]) -> None:
-        """Adds to what tells this job from another. Raises if the folder's result would be lost unasked."""
+        """Adds to what tells this job from another. Raises if a result would be lost unasked."""
         self._job |= json.loads(json.dumps(identity))
-        at_stake = set(self._owned) - {CARD}  # a card alone is a run that finished no epoch
-        if (changed := self._changed()) and at_stake and not self._overwrite:
+        earlier = self._unfinished
+        at_stake = set(earlier.entries) - {CARD}  # a card alone is a run that finished no epoch
+        if (changed := earlier.differences(self._job)) and at_stake and not self._overwrite:
+            cause = f"its {RESULT_MARKER} is damaged" if earlier.is_damaged else f"it differs in: {', '.join(changed)}"
             raise DifferentJob(
-                f"{self._folder} holds a different job's result (it differs in: {', '.join(changed)}). Choose another "
-                "--out, or give --overwrite."
+                f"{self._folder} holds a different job's result ({cause}). Choose another --out, or give --overwrite."
             )
 
     def begin(self) -> None:
         """The checks are over, and from here on finished work is kept whatever happens."""
         self._begun = True
-        if "summary.json" in self._owned:
-            note(f"This run replaces the result in {self._folder}.")
-        if self._lasting and self._changed():
-            self._set_aside(self._owned)
-            self._mark(self._lasting)
+        if "summary.json" in self._result.entries:
+            note(f"This run replaces the result in {self._folder} when it has finished.")
+        if not self._lasting:
+            return
+        kept = self._unfinished.entries
+        if self._unfinished.differences(self._job):
+            self._set_aside(self.workspace, kept)
+            kept = []
+        write_atomically(self.workspace / RESULT_MARKER, self._marker([*kept, *self._lasting]))
 
     def commit(self) -> None:
-        written = [name for name in _ENTRIES if (self._scratch / name).exists()]
+        """After the marker has been written, it takes only renames, for which no disk space is needed."""
+        folder, scratch = self._folder, self._scratch
+        replaced = [name for name in self._result.entries if name in _ENTRIES]
+        self._carry_over([path for path in users_files(folder) if path.parts[0] in replaced])
+        arriving = [scratch / name for name in _ENTRIES if (scratch / name).exists()]
         # A trained model outlives another kind of job that is told to overwrite its report.
-        kept = [name for name in dict.fromkeys([*self._owned, *self._lasting]) if name not in _ENTRIES]
-        write_atomically(marker := self._scratch / RESULT_MARKER, self._marker([*kept, *written]))
-        self._set_aside([name for name in self._owned if name in _ENTRIES])  # only renames from here: no disk is needed
-        for name in (marker.name, *written):
-            (self._scratch / name).replace(self._folder / name)
+        models = [name for name in (*self._result.entries, *self._lasting) if name not in _ENTRIES]
+        write_atomically(scratch / RESULT_MARKER, self._marker([*models, *(path.name for path in arriving)]))
+        if self.workspace != folder:
+            staged = [SHARDS, *reversed(self._lasting)]  # the first lasting file can make the others again
+            replaced += staged
+            arriving = [*(self.workspace / name for name in staged if (self.workspace / name).exists()), *arriving]
+        self._set_aside(folder, replaced)
+        for path in (scratch / RESULT_MARKER, *arriving):
+            path.replace(folder / path.name)
+        if self.workspace != folder:
+            self._set_aside(folder, [REPLACEMENT])
 
-    def _changed(self) -> list[str]:
-        """A job with more models or attacks only adds to the earlier result."""
+    def _carry_over(self, paths: Sequence[Path]) -> None:
+        """Files that the user has put among the result's. They are copied, so that a kill loses none."""
+        for path in paths:
+            if not (kept := self._scratch / path).exists():
+                kept.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(self._folder / path, kept, follow_symlinks=False)
+        if paths:
+            note(f"Files in {self._folder} that are not epsball's were kept: {some_of(map(str, paths), 3)}.")
 
-        def same(name: str) -> bool:
-            before, now = self._earlier.get(name), self._job[name]
-            grown = name in _MAY_GROW and not self._lasting and isinstance(before, list)
-            return all(item in now for item in before) if grown and before else before == now
-
-        return [name for name in self._job if not same(name)]
-
-    def _set_aside(self, names: Sequence[str]) -> None:
+    def _set_aside(self, place: Path, names: Sequence[str]) -> None:
         for name in names:
-            if (self._folder / name).exists():
-                (self._folder / name).rename(self._scratch / f"replaced-{name}")
+            if (place / name).exists():
+                (place / name).rename(self._scratch / f"replaced-{int(place == self._folder)}-{name}")
 
     def _marker(self, entries: Sequence[str]) -> bytes:
-        return json.dumps(self._job | {"entries": entries}, indent=1).encode()
-
-    def _mark(self, entries: Sequence[str]) -> None:
-        write_atomically(self._folder / RESULT_MARKER, self._marker(entries))
+        return json.dumps(self._job | {"entries": list(dict.fromkeys(entries))}, indent=1).encode()
 
     def _tidy(self) -> None:
         shutil.rmtree(self._scratch)
-        if not self._begun and not self._earlier:
-            shutil.rmtree(self._folder / SHARDS, ignore_errors=True)
+        if self._begun:
+            return
+        if not self._unfinished.exists:
+            made = SHARDS if self.workspace == self._folder else REPLACEMENT
+            shutil.rmtree(self._folder / made, ignore_errors=True)
+        if not self._result.exists:
             (self._folder / RESULT_MARKER).unlink(missing_ok=True)
+
+
+class Unreadable(EpsballError):
+    """A file of epsball's is missing or damaged."""
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -131,7 +185,7 @@ def read_json(path: Path) -> dict[str, Any]:
         stored: dict[str, Any] = json.loads(path.read_bytes())
         newer = stored["format_version"] > FORMAT_VERSION
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise EpsballError(f"{path.parent} holds no readable {path.name} from epsball.") from error
+        raise Unreadable(f"{path.parent} holds no readable {path.name} from epsball.") from error
     require(not newer, f"{path.parent} was written by a newer epsball. Upgrade it.")
     return stored
 

@@ -19,6 +19,8 @@ Amount = float | str
 """A number, or text such as "8/255"."""
 
 LEVELS = 255
+_LONGEST_L2 = 10_000
+"""Past the diagonal of the largest image. Far beyond it, squares overflow."""
 
 
 def parse_amount(amount: Amount, name: str) -> float:
@@ -120,6 +122,9 @@ class L2(Threat):
 
     norm: ClassVar[str] = "l2"
 
+    def __post_init__(self) -> None:
+        require(self.eps <= _LONGEST_L2, f"eps = {self.eps:g} is more than the L2 distance between any two images.")
+
     def distance(self, images: Tensor, clean: Tensor) -> Tensor:
         return norms(images - clean, 2)
 
@@ -178,7 +183,12 @@ def _bisect(fits: Callable[[Tensor], Tensor], high: Tensor) -> Tensor:
 
 
 def to_levels(images: Tensor) -> Tensor:
-    return (images * LEVELS).round_().div_(LEVELS)
+    return from_levels((images * LEVELS).round_())
+
+
+def from_levels(levels: Tensor) -> Tensor:
+    """Floats from 0 to 255, scaled in place. Given a plain number, CUDA would multiply by its rounded reciprocal."""
+    return levels.div_(levels.new_full((), LEVELS))
 
 
 THREATS: dict[str, Callable[[float], Threat]] = {"linf": Linf, "l2": L2, "l0": L0}

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from epsball import outputs
-from epsball.api.jobs import Folder, Job, Result, running, several
+from epsball.api.jobs import Folder, Job, Result, model_for, running, several
 from epsball.attacks.attack import Attack, describe
 from epsball.attacks.catalogue import parse_attack
 from epsball.attacks.heads import Heads
@@ -21,7 +21,7 @@ from epsball.data.sources import Tensors
 from epsball.evaluation.rates import NO_AIM
 from epsball.evaluation.settings import Settings
 from epsball.evaluation.transfer import Plan, Transfer
-from epsball.models.loading import ModelLike, as_model, load
+from epsball.models.loading import ModelLike, load
 from epsball.models.model import Model
 from epsball.models.runtime import Device
 from epsball.stats import share, wilson
@@ -86,7 +86,8 @@ def attack(
     settings = Settings(seed, batch_size, precision, device, allow_low_accuracy)
     with running("attack", settings) as job:
         threat, attacks = parse_threat(eps, norm), _attacks([attack], steps, passes, step_size)
-        data, models = dataset(images, labels), [as_model(model)]
+        data = dataset(images, labels)
+        models = [model_for(data, model, device)]
         rounds = out is not None or data.path is not None
         plan = Plan(models, models, attacks, threat, targets, _heads(heads), False, True, rounds, out is not None)
         work = _prepare(job, plan, data, settings, out, overwrite)
@@ -110,7 +111,7 @@ def attack(
         robust = cell["images"] - cell["fooled"]
         rates = {name: cell[name] for name in ("clean_accuracy", "error_rate", "fooling_rate")}
         rates["robust_accuracy"] = share(robust, len(rows))
-        result = job.finish(summary | rates | {"interval": wilson(robust, len(rows))}, rows, work.examples)
+        result = job.finish(summary | rates | {"interval": wilson(robust, len(rows))}, rows, work.examples, models)
         success = torch.tensor(rows.success.to_numpy(bool), device=given.device)
         # The processes took the pools in turn.
         pools = [
@@ -155,16 +156,17 @@ def transfer(
     with running("transfer", settings) as job:
         threat, parsed = parse_threat(eps, norm, 16 / 255), _attacks(several(attacks), steps, passes, step_size)
         data = dataset(images, labels)
-        from_, to = _models(several(sources), several(targets))
+        from_, to = _models(several(sources), several(targets), data, device)
         rounds = data.path is not None
         plan = Plan(from_, to, parsed, threat, aim, _heads(heads), only_correct, False, rounds, out is not None)
         work = _prepare(job, plan, data, settings, out, overwrite)
         rows, summary = work.run()
-        return job.finish(summary, rows, work.examples)
+        return job.finish(summary, rows, work.examples, [*from_, *to])
 
 
 def _prepare(job: Job, plan: Plan, data: Dataset, settings: Settings, out: Folder, overwrite: bool) -> Transfer:
-    job.write_to(out, overwrite, data.path, [*plan.sources, *plan.targets])
+    head_files = [heads.path for heads in plan.heads if heads.path is not None]
+    job.write_to(out, overwrite, data, [*plan.sources, *plan.targets], other_inputs=head_files)
     job.identify(
         models=job.models,
         sources=[model.name for model in plan.sources],
@@ -178,7 +180,7 @@ def _prepare(job: Job, plan: Plan, data: Dataset, settings: Settings, out: Folde
         precision=settings.precision,
     )
     work = Transfer(plan, data, settings, job.shards)
-    job.begin(data=work.inputs, behaviour=job.folder and work.signatures)
+    job.begin(data=work.inputs, computation=job.folder and work.behaviours)
     for heads in work.heads if job.folder and team().leads else ():
         heads.save(f"{job.folder}/heads/{heads.fingerprint()}.safetensors")
     return work
@@ -195,13 +197,13 @@ def _heads(heads: HeadsLike | Sequence[HeadsLike] | None) -> list[Heads]:
     return [] if heads is None else [one if isinstance(one, Heads) else Heads.load(one) for one in several(heads)]
 
 
-def _models(sources: list[Any], targets: list[Any]) -> tuple[list[Model], list[Model]]:
+def _models(sources: list[Any], targets: list[Any], data: Dataset, device: Device) -> tuple[list[Model], list[Model]]:
     """A model that is both source and target is loaded once. Different models get different names."""
     sources, targets = ([tuple(one) if isinstance(one, list) else one for one in side] for side in (sources, targets))
     loaded: dict[ModelLike, Model] = {}
     uses: Counter[str] = Counter()
     for given in dict.fromkeys([*sources, *targets]):
-        model = as_model(given)
+        model = model_for(data, given, device)
         uses[model.name] += 1
         loaded[given] = model if uses[model.name] == 1 else load(model, name=f"{model.name} ({uses[model.name]})")
     return [loaded[given] for given in sources], [loaded[given] for given in targets]

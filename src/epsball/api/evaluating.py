@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from epsball.api.jobs import Folder, Result, running, several
+from epsball.api.jobs import Folder, Result, model_for, running, several
 from epsball.data.opening import dataset
 from epsball.evaluation.robustness import Robustness
 from epsball.evaluation.settings import Settings
-from epsball.models.loading import ModelLike, as_model
+from epsball.models.loading import ModelLike
 from epsball.models.runtime import Device
 from epsball.threat import Amount, parse_threat
 
@@ -60,11 +60,12 @@ def evaluate(
     with running("evaluate", settings) as job:
         amounts = [part for one in several(eps) for part in (one.split(",") if isinstance(one, str) else [one])]
         threats = [parse_threat(amount, norm) for amount in amounts]
-        data, loaded = dataset(images, labels), as_model(model)
-        job.write_to(out, overwrite, data.path, [loaded])
+        data = dataset(images, labels)
+        loaded = model_for(data, model, device)
+        job.write_to(out, overwrite, data, [loaded])
         job.identify(models=job.models, threats=repr(threats), suite=suite, seed=seed, precision=precision)
         work = Robustness(loaded, data, threats, suite, settings, job.shards, illustrated=out is not None)
-        job.begin(data=work.inputs, behaviour=job.folder and [work.samples.classifier.gradient_signature])
+        job.begin(data=work.inputs, computation=job.folder and [work.samples.classifier.behaviour(with_gradient=True)])
         home, classifier = getattr(images, "device", "cpu"), work.samples.classifier
         kept = torch.empty(len(data) * keep_images, *classifier.example.shape[1:], dtype=classifier.dtype, device=home)
         for positions in work.samples.pools(classifier.batch_size) if keep_images else ():
@@ -74,7 +75,7 @@ def evaluate(
             kept[positions] = adversarial.to(home)
 
         rows, summary = work.run(keep if keep_images else None)
-        result = job.finish(summary, rows, work.examples)
+        result = job.finish(summary, rows, work.examples, [loaded])
         figures = {name: summary[name] for name in ("clean_accuracy", "robust_accuracy", "interval", "curve", "stages")}
         return Evaluation(
             **vars(result), images=kept, robust=torch.tensor(rows.robust.to_numpy(), device=home), **figures

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from epsball.api.jobs import running
+from epsball.api.jobs import model_for, running
 from epsball.attacks.heads import Heads
 from epsball.data.opening import dataset
 from epsball.evaluation import head_fitting
@@ -13,7 +13,7 @@ from epsball.evaluation.samples import Samples
 from epsball.evaluation.settings import Settings
 from epsball.messages import require
 from epsball.models.gradcam import GradCam
-from epsball.models.loading import ModelLike, as_model
+from epsball.models.loading import ModelLike
 from epsball.models.runtime import Device
 from epsball.models.surrogate import Surrogate
 
@@ -33,7 +33,8 @@ def gradcam(
     last block's first norm in a ViT or Mixer.
     """
     with running("gradcam", Settings(device=device)):
-        samples = Samples.of(dataset(images, labels), as_model(model), device, batch_size)
+        data = dataset(images, labels)
+        samples = Samples.of(data, model_for(data, model, device), device, batch_size)
         classifier = samples.classifier
         explain = GradCam(classifier, layer)
         maps = torch.empty(len(samples), *classifier.example.shape[2:], device=getattr(images, "device", None))
@@ -61,7 +62,8 @@ def fit_heads(
     """
     require(to in ("auto", "labels", "outputs"), f"Heads are fitted to labels or outputs, not {to!r}.")
     with running("fit-heads", Settings(seed, device=device)):
-        samples = Samples.of(dataset(images, labels), as_model(model), device, batch_size)
+        data = dataset(images, labels)
+        samples = Samples.of(data, model_for(data, model, device), device, batch_size)
         require(len(samples) > 0, "There are no images to fit heads on.")
         require(to != "labels" or samples.labels is not None, "This data has no labels to fit heads to.")
         plenty = samples.labels is not None and len(samples) >= 10 * samples.classifier.classes

@@ -12,12 +12,15 @@ from typing import Any
 import pandas as pd
 
 from epsball import outputs, store
+from epsball.data.dataset import Dataset
 from epsball.evaluation.gallery import Example
+from epsball.evaluation.normalisation import with_best_normalisation
 from epsball.evaluation.settings import Settings
 from epsball.files import CARD
 from epsball.messages import DiskFull, Messages, collecting, require
-from epsball.models.model import Model
-from epsball.models.runtime import isolated, pick_device
+from epsball.models.loading import ModelLike, as_model
+from epsball.models.model import Ensemble, Model
+from epsball.models.runtime import Device, isolated, pick_device
 from epsball.shards import Shards
 from epsball.team import team
 
@@ -54,28 +57,38 @@ class Job:
         self._record: dict[str, Any] = {}
 
     def write_to(
-        self, out: Folder, overwrite: bool, source: Path | None, used: Sequence[Model], lasting: Sequence[str] = ()
+        self,
+        out: Folder,
+        overwrite: bool,
+        data: Dataset | None,
+        used: Sequence[Model],
+        *,
+        other_inputs: Sequence[Dataset | Path] = (),
+        lasting: Sequence[str] = (),
     ) -> Path | None:
-        """Claims the output folder, if there is one, and returns it.
+        """Claims the output folder, if there is one.
 
-        `lasting` names the files that the job writes there as it goes, to carry on from after an interruption.
+        `lasting` names the files that the job writes as it goes, to carry on from after an interruption. It returns
+        the folder for those.
         """
         if out is None:
             return None
         folder = Path(out).expanduser()
-        for model in used:
+        for model in (part for one in used for part in one.modules() if isinstance(part, Model)):
             own = model.folder is not None and model.folder.resolve() == folder.resolve()
             require(not own or not (folder / CARD).exists(), f"{folder} holds the model itself. Choose another --out.")
 
-        def claim() -> None:
-            self._claim = store.Claim(folder, source, overwrite, lasting, self._stack)
+        def claim() -> Path:
+            inputs = _paths_of([*([] if data is None else [data]), *other_inputs])
+            self._claim = store.Claim(folder, inputs, overwrite, lasting, self._stack)
+            return self._claim.workspace
 
-        team().lead(claim)
-        self.folder, self.shards = folder / store.SCRATCH, _common_shards.get() or Shards(folder / store.SHARDS)
+        workspace = team().lead(claim)
+        self.folder, self.shards = folder / store.SCRATCH, _common_shards.get() or Shards(workspace / store.SHARDS)
         require(all(team().gather(self.folder.is_dir())), f"Not every node sees {folder}. Put --out on a shared disk.")
-        self.record(source, used)
+        self.record(None if data is None else data.path, used)
         self.identify(kind=self._kind)
-        return folder
+        return workspace
 
     def record(self, source: Path | None, used: Sequence[Model]) -> None:
         self._record = {"data": str(source or "tensors"), "models": {one.name: one.fingerprint() for one in used}}
@@ -94,8 +107,11 @@ class Job:
         self.identify(**identity)
         self._with_claim(store.Claim.begin)
 
-    def finish(self, summary: dict[str, Any], rows: pd.DataFrame, examples: Sequence[Example]) -> Result:
+    def finish(
+        self, summary: dict[str, Any], rows: pd.DataFrame, examples: Sequence[Example], models: Sequence[Model] = ()
+    ) -> Result:
         summary = {"format_version": store.FORMAT_VERSION, "kind": self._kind, **summary, **self._record}
+        summary["preprocessing"] = {one.name: one.preprocessing() for model in models for one in _members(model)}
         summary |= {"examples": [example.captions for example in examples], **asdict(self._messages)}
 
         def write(claim: store.Claim) -> None:
@@ -112,6 +128,19 @@ class Job:
     def _with_claim(self, work: Callable[[store.Claim], None]) -> None:
         if self.folder is not None:
             team().lead(lambda: None if self._claim is None else work(self._claim))
+
+
+def _members(model: Model) -> Sequence[Model]:
+    return model.network.members if isinstance(model.network, Ensemble) else [model]
+
+
+def _paths_of(inputs: Sequence[Dataset | Path]) -> Iterator[Path]:
+    for one in inputs:
+        if isinstance(one, Path):
+            yield one
+        else:
+            yield from [] if one.path is None else [one.path]
+            yield from getattr(one.source, "paths", ())
 
 
 @contextmanager
@@ -135,6 +164,11 @@ def sharing_shards(shards: Shards) -> Iterator[None]:
         yield
     finally:
         _common_shards.reset(token)
+
+
+def model_for(data: Dataset, model: ModelLike | Sequence[ModelLike], device: Device) -> Model:
+    """The model as a job on this data runs it."""
+    return with_best_normalisation(as_model(model), data, device)
 
 
 def several(value: Any) -> list[Any]:

@@ -4,15 +4,17 @@ from dataclasses import asdict, dataclass, field, replace
 from os import PathLike
 from typing import Any
 
-from epsball.api.jobs import Folder, Result, running
+from torch import Tensor
+
+from epsball.api.jobs import Folder, Result, model_for, running
 from epsball.attacks.attack import describe
 from epsball.data.dataset import Dataset
 from epsball.data.opening import dataset
 from epsball.evaluation.settings import Settings
-from epsball.messages import note, require
+from epsball.messages import require, silenced, warn
 from epsball.models import trained
-from epsball.models.classifier import Classifier
-from epsball.models.loading import ModelLike, as_model
+from epsball.models.classifier import Classifier, require_same_classes
+from epsball.models.loading import ModelLike
 from epsball.models.model import Model
 from epsball.models.runtime import Device, pick_device
 from epsball.rows import evenly_spread
@@ -20,7 +22,7 @@ from epsball.shards import digest
 from epsball.team import team
 from epsball.threat import Amount, parse_amount
 from epsball.training import checkpoints, recipes, watch
-from epsball.training.adapting import adapt
+from epsball.training.adapting import adapt, private_copy
 from epsball.training.loop import Material, Trainer, relabelled
 from epsball.training.material import held_out_count, read_images, split
 from epsball.training.plan import Options, Plan
@@ -90,9 +92,9 @@ def train(
         extra = None if generated is None else dataset(generated, training=True)
         tested = dataset(test) if test is not None else data.test() if data.test else None
         held_out = held_out_count(len(data), validation)
-        adapted = adapt(as_model(model), data, place)
-        trainee, teacher = adapted.model, None if source is None else as_model(source)
-        example = data.source.read(data.rows[:2], trainee.framing)
+        adapted = adapt(model_for(data, model, place), data, place)
+        trainee, teacher = adapted.model, None if source is None else model_for(data, source, place)
+        example = data.read(data.rows[:2], trainee.framing)
         plan = Plan.of(
             options,
             fresh=adapted.fresh,
@@ -102,12 +104,14 @@ def train(
             generated=len(extra or ()),
         )
         if teacher is not None:
-            same = Classifier(teacher, example, place).classes == Classifier(trainee, example, place).classes
+            pair = [Classifier(one, example, place) for one in (teacher, trainee)]
+            same = pair[0].classes == pair[1].classes
             require(same, f"The source {teacher.name} must have the data's classes. Train it on the data first.")
+            require_same_classes(pair, "Training on transferred examples")
         real, checked = split(read_images(data, trainee, place, "training images"), held_out, seed)
         final = checked
         if tested is None:
-            note("There is no test data, so the figures come from the held-out images that also chose the best epoch.")
+            warn("There is no test data, so the figures come from the held-out images that also chose the best epoch.")
         else:
             final = read_images(_spread(tested, test_limit), trainee, place, "test images")
         drawn = unseen = None if extra is None else read_images(extra, trainee, place, "generated images")
@@ -116,13 +120,17 @@ def train(
         trainer = Trainer(adapted, plan, Material(real, checked, drawn, teacher), precision)
 
         models = [trainee] if teacher is None else [trainee, teacher]
-        if (folder := job.write_to(out, overwrite, data.path, models, checkpoints.FILES)) is not None:
+        other_data = [one for one in (tested, extra) if one is not None]
+        folder = job.write_to(out, overwrite, data, models, other_inputs=other_data, lasting=checkpoints.FILES)
+        if folder is not None:
             job.begin(
                 plan=describe(plan),
                 held_out=held_out,
                 data=digest(real.pixels, real.labels),
                 generated=drawn and digest(drawn.pixels, drawn.labels),
                 models=[_starting_point(trainee, adapted.fresh), teacher and teacher.fingerprint()],
+                computation=[_structure(trainee, example), teacher and Classifier(teacher, example, place).behaviour()],
+                precision=precision,
             )
             team().lead(lambda: trained.write_card(folder, trainee))
             checkpoints.resume(trainer, folder)
@@ -139,7 +147,7 @@ def train(
             summary["unseen_generated_images"] = len(own)
             summary["generated_accuracy"] = watch.accuracy(trainer.surrogate_of(best), own, None, threat, seed)
         job.record(data.path, [best, *models[1:]])
-        result = job.finish(summary, rows, examples)
+        result = job.finish(summary, rows, examples, [best])
         figures = {name: summary[name] for name in ("clean_accuracy", "robust_accuracy", "interval", "history")}
         return Training(**vars(result), model=best, **figures)
 
@@ -153,6 +161,13 @@ def _starting_point(model: Model, fresh: bool) -> str:
         *(v is None or v.tolist() for v in (model.mean, model.std)),
     )
     return digest(model, preprocessing, fresh or model.fingerprint())
+
+
+def _structure(model: Model, example: Tensor) -> str:
+    """What the model's code does with whatever weights it has, in eval mode and in training."""
+    with silenced():
+        classifier = Classifier(private_copy(model), example, next(model.parameters()).device)
+    return digest(classifier.signature.structure, classifier.training_signature().structure)
 
 
 def _spread(data: Dataset, limit: int) -> Dataset:

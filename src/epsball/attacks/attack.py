@@ -15,6 +15,8 @@ from epsball.losses import Loss
 from epsball.messages import EpsballError, require
 from epsball.shards import digest
 
+_LONGEST_STEP = 10**7
+
 Part = View | Edit | Exits | Rule | Loss
 
 
@@ -67,6 +69,7 @@ class Attack:
         if steps is not None and not fixed:
             changes["steps"] = steps
         if step_size is not None and base != "fgsm" and "step_size=" not in base:
+            require(step_size <= _LONGEST_STEP, f"The step size can be at most {_LONGEST_STEP:,}, not {step_size:g}.")
             require(hasattr(self.search, "step_size"), f"{base} chooses its own step size.")
             changes["step_size"] = step_size
         return replace(self, search=replace(self.search, **changes), passes=self.passes if fixed else passes)

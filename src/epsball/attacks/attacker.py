@@ -11,12 +11,15 @@ from epsball.attacks.attack import Attack
 from epsball.attacks.auto import Auto
 from epsball.attacks.driver import Outcome, Patience, run
 from epsball.attacks.problem import Problem
-from epsball.losses import Goal, rivals
-from epsball.messages import require, warn
-from epsball.models.classifier import Classifier, magnitude
+from epsball.losses import Goal, predictions, rivals
+from epsball.messages import OutOfMemory, note, require, warn
+from epsball.models.classifier import Classifier
+from epsball.models.runtime import is_out_of_memory
+from epsball.models.scores import magnitude
 from epsball.models.surrogate import Surrogate
 from epsball.progress import Advance, ignore
 from epsball.rng import Rng
+from epsball.rows import joined, select
 from epsball.team import team
 from epsball.threat import Threat
 
@@ -51,12 +54,35 @@ class Attacker:
 
     def problem(self, clean: Tensor, goal: Goal, ids: Tensor) -> Problem:
         threat = self.threat.for_8_bits() if self.rounds else self.threat
-        rng = Rng.seeded(self.seed, ids.to(clean.device))
+        rng = Rng.seeded(self.seed, ids.to(clean.device)).of_images(clean)
         return Problem.fresh(self.surrogate, self.attack.objective, threat, clean, goal, rng)
 
     def __call__(
         self, clean: Tensor, goal: Goal, ids: Tensor, advance: Advance = ignore, patience: Patience | None = None
     ) -> Outcome:
+        """Attacks a pool. If the search's state leaves no room for the model, each half is taken in turn."""
+        classifier = self.surrogate.classifier
+        batch_size = classifier.batch_size
+        try:
+            outcome = self._cascade(clean, goal, ids, advance, patience)
+        except (OutOfMemory, RuntimeError, MemoryError) as error:
+            if not isinstance(error, OutOfMemory) and not is_out_of_memory(error):
+                raise
+            if len(clean) == 1:
+                raise OutOfMemory(f"Not even one image fits in memory with {classifier.model.name}.") from error
+        else:
+            is_finite = not outcome.images.sum().isnan()
+            require(is_finite, f"{self.attack.name} made images that are not finite. Its options are too extreme.")
+            return outcome
+        # Outside the handler, the error no longer holds on to the state.
+        classifier.batch_size, half = batch_size, len(clean) // 2
+        note(f"Memory ran out, so {self.attack.name} works on fewer images at a time.")
+        return joined(
+            self(*select((clean, goal, ids), slice(half)), advance, patience),
+            self(*select((clean, goal, ids), slice(half, None)), advance, patience and _shifted(patience, half)),
+        )
+
+    def _cascade(self, clean: Tensor, goal: Goal, ids: Tensor, advance: Advance, patience: Patience | None) -> Outcome:
         """A cascade over restarts and rival classes: each attempt gets the images that no earlier one solved."""
         whole = self.problem(clean, goal, ids)
         goals = self._goals(whole) * self.attack.restarts
@@ -109,17 +135,28 @@ class Attacker:
         scores = self.surrogate.classifier.verdict(
             self.threat.to_8_bits(images, problem.clean) if self.rounds else images
         )
-        return problem.goal.margin(scores) > _DECISIVE * magnitude(scores)
+        margin = problem.goal.margin(scores)
+        is_tie = margin == 0  # as between whole or clipped scores, where the first class wins
+        is_decisive = is_tie | (margin > _DECISIVE * magnitude(scores))
+        return is_decisive & problem.goal.is_reached_by(predictions(scores))
+
+
+def _shifted(patience: Patience, first_place: int) -> Patience:
+    return lambda step, places, closest: patience(step, places + first_place, closest)
+
+
+def full_pool_size(classifier: Classifier) -> int:
+    """How many images a search works on at once: several of the model's batches, but few enough to stay in cache."""
+    batch_size, values = classifier.first_batch_size, 2**21 if classifier.device.type == "cpu" else 2**25
+    return max(values // classifier.example.numel() // batch_size, 1) * batch_size
 
 
 def pool_size(classifier: Classifier, images: int) -> int:
-    """How many images a search works on at once: several of the model's batches, but few enough to stay in cache.
-
-    On CPUs it does not depend on the team, so that any number of processes does the same arithmetic.
-    """
-    batch_size, on_cpu = classifier.first_batch_size, classifier.device.type == "cpu"
-    size = max((2**21 if on_cpu else 2**25) // classifier.example.numel() // batch_size, 1) * batch_size
-    return size if on_cpu else min(size, max(math.ceil(images / team().size), 1))
+    """Small enough to keep every GPU busy. CPUs keep whole pools, so that any team does the same arithmetic."""
+    if classifier.device.type == "cpu":
+        return full_pool_size(classifier)
+    pools_each = max(math.ceil(images / (full_pool_size(classifier) * team().size)), 1)
+    return max(math.ceil(images / (pools_each * team().size)), 1)
 
 
 def precision_for(asked: str, threat: Threat, example: Tensor, needs_exact_scores: bool = False) -> str:

@@ -34,7 +34,10 @@ def settled(attack: Attack, surrogate: Surrogate, threat: Threat) -> Attack:
         name = name.replace("+compress", "")
     composed = _within_budget(_composed(attack, name, surrogate), surrogate)
     if composed.search.steps < FEWEST_STEPS:
-        composed = _within_budget(_composed(attack, name := "mim", surrogate), surrogate)
+        name = "mim"
+        composed = _within_budget(_composed(attack, name, surrogate), surrogate)
+        base, plus, modifiers = attack.name.partition("+")
+        composed = replace(composed, name=f"{base} (ran as mim){plus}{modifiers}")
     note(f"On {surrogate.classifier.model.name}, auto is {name}, wherever those parts fit.")
     return composed
 

@@ -81,7 +81,7 @@ class Outcome:
     solved: Tensor
     """The referee confirmed these images."""
     closest: Tensor
-    """The best margin seen on the way."""
+    """The best margin seen on the way. It is infinite where a solved image has no finite scores."""
     tally: Tally
 
 
@@ -101,7 +101,8 @@ def run(
 
     def record(rows: Tensor | slice, images: Tensor) -> None:
         outcome.images[places[rows]] = images[rows]
-        outcome.closest[places[rows]] = closest[rows]
+        is_unanswered = outcome.solved[places] & (state.margin == torch.inf)
+        outcome.closest[places[rows]] = closest.masked_fill(is_unanswered, torch.inf)[rows]
         outcome.tally.put(places[rows], select(problem.tally, rows))
 
     if len(clean) == 0 or problem.threat.eps == 0:
@@ -112,9 +113,10 @@ def run(
     interval = 1 if reads_at_once(clean) or not referee else _STEPS_BETWEEN_LOOKS
     claimed, held = torch.zeros_like(outcome.solved), clean.clone() if interval > 1 else clean
     for index in range(search.steps + 1):
-        # A claim that the referee turned down is put to it again only once the margin has grown.
-        claims = (state.margin > closest) & (state.margin > 0)
-        closest = torch.maximum(closest, state.margin.nan_to_num(-torch.inf, neginf=-torch.inf))
+        # A claim that the referee turned down is put to it again only once the margin has grown. Scores that are
+        # not finite may be an overflow in low precision, so they set no record.
+        claims = (state.margin > closest) & (state.margin >= 0)
+        closest = torch.maximum(closest, state.margin.nan_to_num(-torch.inf, -torch.inf, -torch.inf))
         leaving, images, claimed = (
             patience(index, places, closest) if patience else None,
             state.images,

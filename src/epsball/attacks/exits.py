@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from epsball.attacks.heads import Heads
 from epsball.attacks.objective import Exits
 from epsball.messages import EpsballError, require
-from epsball.models.classifier import agree
+from epsball.models.scores import agree
 from epsball.models.surrogate import Surrogate
 
 

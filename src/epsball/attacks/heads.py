@@ -25,6 +25,8 @@ class Heads:
         """[blocks - 1, features, classes] and [blocks - 1, 1, classes]."""
         self.about = about
         """The model's name and hash, and what the heads were fitted to."""
+        self.path: Path | None = None
+        """The file that they were loaded from."""
 
     def __call__(self, features: Tensor) -> Tensor:
         return torch.baddbmm(self.bias.to(features), features, self.weight.to(features))
@@ -64,9 +66,11 @@ class Heads:
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "Heads":
         try:
-            return cls.from_bytes(Path(path).read_bytes())
+            heads = cls.from_bytes(Path(path).read_bytes())
         except (OSError, SafetensorError, KeyError) as error:
             raise EpsballError(f"{path} is not a file of heads from fit-heads.") from error
+        heads.path = Path(path)
+        return heads
 
     def _tensors(self) -> dict[str, Tensor]:
         return {"weight": self.weight.cpu().contiguous(), "bias": self.bias.cpu().contiguous()}

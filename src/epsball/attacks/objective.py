@@ -177,8 +177,6 @@ class Objective:
 
     def _logits(self, surrogate: Surrogate, images: Tensor, at: Pass) -> Iterator[Tensor]:
         """The exits of every pass that shares one loss: each fused copy, through each member of an ensemble."""
-        plain = not self.edits and type(self.exits) is Exits and self.exits.combine != "gradients"
-        plain = plain and self._copies(True) == 1
         for fused in range(self._copies(True)):
             for place, member in enumerate(surrogate.members):
                 rng, seen, counters = (
@@ -195,7 +193,7 @@ class Objective:
                     for index, edit in enumerate(self.edits):
                         if edit.obstacle(member) is None:
                             edits.enter_context(edit.applied(member, replace(at, rng=rng.at("edit", index))))
-                    logits = member.alone(seen)[None] if plain else self.exits.read(member, seen)
+                    logits = self.exits.read(member, seen)
                 yield logits
 
 

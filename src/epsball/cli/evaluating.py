@@ -7,7 +7,7 @@ from typer import Exit, Option
 
 import epsball as eb
 from epsball.cli import options as o
-from epsball.cli.terminal import print_result
+from epsball.cli.terminal import print_result, say
 from epsball.messages import require
 
 
@@ -21,7 +21,8 @@ def evaluate(
     suite: Annotated[str, Option(help="fast, or autoattack for the standard four attacks.")] = "fast",
     norm: o.Norm = "linf",
     min_robust_accuracy: Annotated[
-        float | None, Option(help="Exit with code 1 if robust accuracy at the largest eps is below this fraction.")
+        float | None,
+        Option(help="Exit with code 1 unless the largest eps shows this much robust accuracy."),
     ] = None,
     loading: o.Loading,
     job: o.Scoring,
@@ -34,5 +35,8 @@ def evaluate(
     result = eb.evaluate(loaded, images, eps=eps or None, norm=norm, suite=suite, keep_images=False, **vars(job))
     print_result(result.summary, job.out, as_json)
     if (measured := result.robust_accuracy or 0) < least:
-        print(f"Robust accuracy {measured:.4g} is below the required {least:g}.", file=sys.stderr)
+        say(f"Robust accuracy {measured:.4g} is below the required {least:g}.", sys.stderr)
+        raise Exit(1)
+    if least and (doubts := result.summary["doubts"]):
+        say(f"The required {least:g} has not been shown. {' '.join(doubts)}", sys.stderr)
         raise Exit(1)

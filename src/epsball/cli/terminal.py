@@ -117,7 +117,7 @@ def _print_attack(summary: dict[str, Any]) -> None:
 
 
 def _print_evaluation(summary: dict[str, Any]) -> None:
-    from epsball.report.readings import accuracy_name, caveats
+    from epsball.report.readings import caveats
     from epsball.report.tables import with_interval
 
     labels = {point["eps"]: point["eps_label"] for point in summary["curve"]}
@@ -132,7 +132,7 @@ def _print_evaluation(summary: dict[str, Any]) -> None:
     say(f"Clean accuracy: {clean if summary['labelled'] else 'no labels'}")
     for point in summary["curve"]:
         robust = with_interval(point["robust_accuracy"], point["interval"])
-        say(f"Robust {accuracy_name(summary)} at {point['eps_label']}: {robust}")
+        say(f"Robust accuracy at {point['eps_label']}: {robust}")
     _print_no_answer(summary)
     _print_warnings(caveats(summary))
 

@@ -13,8 +13,8 @@ from epsball.attacks.heads import Heads
 from epsball.attacks.problem import Problem
 from epsball.attacks.tones import Admix
 from epsball.attacks.universal import Universal
+from epsball.evaluation.cache import ResultCache
 from epsball.evaluation.head_fitting import fit_heads
-from epsball.evaluation.lines import table_for
 from epsball.evaluation.samples import Samples
 from epsball.losses import Goal
 from epsball.messages import note, require, warn
@@ -23,7 +23,7 @@ from epsball.models.surrogate import Surrogate
 from epsball.progress import bar
 from epsball.rng import Rng
 from epsball.rows import evenly_spread
-from epsball.shards import Shards, Table, digest
+from epsball.shards import Table, digest
 from epsball.team import team
 
 _SELF_FITTED_IMAGES = 256
@@ -34,10 +34,10 @@ _UNIVERSAL_BATCH = _ADMIXED_IMAGES = 32
 class Fitter:
     samples: Samples
     labels: Tensor
-    given_heads: Sequence[Heads] = ()
-    shards: Shards = field(default_factory=Shards)
-    hashes: Sequence[str] = ()
-    """Of the images. With `shards`, what has been fitted to them once is not fitted again."""
+    given_heads: Sequence[Heads]
+    cache: ResultCache
+    hashes: Sequence[str]
+    """Of the images. With shards, what has been fitted to them once is not fitted again."""
     heads: dict[Model, Heads] = field(default_factory=dict)
     """The heads in use, which all of a source's attacks share."""
 
@@ -67,7 +67,7 @@ class Fitter:
     def _heads_for(self, surrogate: Surrogate, given: Sequence[Heads], seed: int) -> Heads:
         source = surrogate.classifier.model
         if given:
-            fingerprint = source.fingerprint()
+            fingerprint = surrogate.classifier.fingerprint
             fitting = [heads for heads in given if heads.about["model_hash"] == fingerprint]
             require(bool(fitting), f"No given heads were fitted to the weights of {source.name}. Use fit-heads.")
             self.heads[source] = fitting[0]
@@ -76,9 +76,7 @@ class Fitter:
                 f"No heads were given for tr, so they were fitted to the output of {source.name} on the images under "
                 "attack. For figures to publish, run fit-heads on other images and give --heads."
             )
-            table = self.shards.table(
-                "heads", self.shards.folder and surrogate.classifier.signature, surrogate.dtype, seed
-            )
+            table = self.cache.table("heads", surrogate.classifier, surrogate.dtype, seed)
 
             def fit() -> Tensor:
                 return fit_heads(surrogate, self.samples, seed, to_labels=False, most=_SELF_FITTED_IMAGES).to_tensor()
@@ -92,7 +90,7 @@ class Fitter:
             assert perturbation is not None
             return perturbation
 
-        fitted = self._once(table_for(attacker, self.shards, "universal"), fit, self.labels, aims)
+        fitted = self._once(self.cache.table_for("universal", attacker), fit, self.labels, aims)
         return replace(search, perturbation=fitted.to(attacker.surrogate.classifier.device))
 
     def _once(self, table: Table, fit: Callable[[], Tensor], *inputs: object) -> Tensor:

@@ -1,11 +1,13 @@
 """The few pictures that a report shows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from epsball.losses import NO_ANSWER
 from epsball.messages import EpsballError
 from epsball.models.classifier import Classifier
 from epsball.models.gradcam import GradCam
@@ -21,8 +23,9 @@ class Example:
 class Illustrator:
     """Shows how one model sees an image before and after an attack."""
 
-    def __init__(self, classifier: Classifier) -> None:
+    def __init__(self, classifier: Classifier, class_names: Sequence[str] | None) -> None:
         self._classifier = classifier
+        self._class_names = classifier.model.class_names or class_names
 
     def __call__(
         self, clean: Tensor, adversarial: Tensor, label: int, answers: tuple[int, int], **captions: str
@@ -58,5 +61,7 @@ class Illustrator:
         return GradCam(self._classifier)
 
     def _class_name(self, number: int) -> str:
-        names = self._classifier.model.class_names
-        return names[number].partition(",")[0] if names else f"class {number}"
+        if number == NO_ANSWER:
+            return "no answer"
+        names = self._class_names or ()
+        return names[number].partition(",")[0] if number < len(names) else f"class {number}"

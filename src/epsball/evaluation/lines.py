@@ -9,24 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from epsball.attacks.attack import describe, is_own
 from epsball.attacks.attacker import Attacker
+from epsball.evaluation.cache import ResultCache
 from epsball.losses import Goal
 from epsball.models.model import Model
 from epsball.models.runtime import seed_models
 from epsball.progress import Advance
 from epsball.rows import select
-from epsball.shards import Row, Shards, Table, as_rows, digest
+from epsball.shards import Row, as_rows, digest
 from epsball.threat import LEVELS
-
-
-def table_for(attacker: Attacker, shards: Shards, kind: str) -> Table:
-    """Nothing is kept for an attack with a user's own part, whose code may change unseen."""
-    if shards.folder is None or not is_own(attacker.attack):
-        return Table()
-    surrogate, attack = attacker.surrogate, describe(attacker.attack) | {"name": None}
-    settings = (attacker.threat, attacker.seed, attacker.white_box, attacker.rounds, surrogate.dtype)
-    return shards.table(kind, surrogate.classifier.gradient_signature, attack, *settings)
 
 
 @dataclass(frozen=True)
@@ -38,9 +29,9 @@ class Pool:
 
 
 class Line:
-    def __init__(self, source: Model, attacker: Attacker, aims: Tensor | None, shards: Shards) -> None:
+    def __init__(self, source: Model, attacker: Attacker, aims: Tensor | None, cache: ResultCache) -> None:
         self.source, self.attacker, self.aims = source, attacker, aims
-        self.shards, self.table = shards, table_for(attacker, shards, "adversarial")
+        self.shards, self.table = cache.shards, cache.table_for("adversarial", attacker)
 
 
 class Made:

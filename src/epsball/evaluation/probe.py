@@ -15,6 +15,8 @@ SAMPLE = math.ceil(math.log(0.05) / math.log(0.96))
 """74: if Square would break 4% of the survivors, a sample this large holds one of them 19 times in 20."""
 
 _NEAREST = 16
+_MASKED_SHARE, _FEWEST_MASKED = 0.05, 3
+"""On an honest model, Square adds about 1% to what the gradients found. Far more means that they are masked."""
 _FIRST_LOOK, _OPTIMISM = 125, 3.0
 
 
@@ -35,6 +37,8 @@ def without_gradients(siege: Siege, threat: Threat, gaps: Tensor) -> None:
 
 
 def warn_if_black_box_won(siege: Siege, found: int) -> None:
+    tried = found + int(siege.standing.sum())
+    siege.is_weak_bound |= found >= max(_MASKED_SHARE * tried, _FEWEST_MASKED)
     if found > 0.002 * len(siege.samples):  # AutoAttack's own threshold
         warn(
             f"Square, a black-box attack, broke {found} images that every white-box attack had missed. The model's "

@@ -4,6 +4,7 @@ from typing import Any
 
 import pandas as pd
 
+from epsball.losses import NO_ANSWER
 from epsball.stats import mcnemar, paired_interval, share, wilson
 
 CELL = ["source", "attack", "target"]
@@ -21,6 +22,7 @@ def cell_rates(rows: pd.DataFrame) -> dict[str, Any]:
         "interval": wilson(fooled, counted),
         "clean_accuracy": share(counted, len(rows)),
         "error_rate": share(int(wrong_after.sum()), len(rows)),
+        "no_answer": int(((rows.prediction == NO_ANSWER) | (rows.clean_prediction == NO_ANSWER)).sum()),
     }
     if (rows.aim != NO_AIM).any():
         aimed = right & (rows.aim != rows.label)
@@ -44,10 +46,10 @@ def paired_differences(rows: pd.DataFrame) -> list[dict[str, Any]]:
     right = rows[rows.clean_prediction == rows.label]
     succeeded = (right.prediction != right.label).where(right.aim == NO_AIM, right.prediction == right.aim)
     cells = {key: group.to_numpy() for key, group in succeeded.groupby([right[name] for name in CELL], sort=False)}
-    attacks = list(rows.attack.unique())
+    attacks = {source: list(mine.attack.unique()) for source, mine in rows.groupby("source")}
     differences = []
     for (source, attack, target), after in cells.items():
-        if (baseline := baseline_of(attack, attacks)) is None:
+        if (baseline := baseline_of(attack, attacks[source])) is None:
             continue
         before = cells[source, baseline, target]
         gained, lost = int((after & ~before).sum()), int((before & ~after).sum())

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from epsball.data.dataset import Dataset
+from epsball.evaluation.doubts import doubts, warn_of_no_answer
 from epsball.evaluation.gallery import Example, Illustrator
 from epsball.evaluation.samples import Samples
 from epsball.evaluation.settings import Settings, provenance
@@ -21,6 +22,8 @@ from epsball.stats import share, wilson
 from epsball.threat import Threat
 
 _SHOWN_IMAGES, _SHOWN_PER_STAGE = 6, 2
+_MOST_FLAT = 0.05
+"""The share of the robust images that may have had no gradient, before the figure is only a weak bound."""
 
 Keep = Callable[[Tensor, Tensor], None]
 """Receives positions, and the adversarial images found for them."""
@@ -49,7 +52,7 @@ class Robustness:
         self.inputs = digest(self._siege.hashes, self.samples.labels)
         """A hash of the pixels and labels."""
         self.samples.check_accuracy(model.name, self._siege.standing, settings)
-        self._illustrate = Illustrator(self.samples.classifier) if illustrated else None
+        self._illustrate = Illustrator(self.samples.classifier, self.samples.class_names) if illustrated else None
         self._keep: Keep | None = None
         self.examples: list[Example] = []
 
@@ -63,7 +66,8 @@ class Robustness:
                 SUITES[self._suite](siege, threat)
             curve.append({"eps": threat.eps, "eps_label": threat.label, **_rates(siege.standing)})
         self._warn_of_flat_gradients()
-        names = self.samples.classifier.model.class_names
+        warn_of_no_answer(siege.classifier.model.name, self.samples.names(siege.unanswered.nonzero()[:, 0]))
+        names = self.samples.class_names
         classes = [
             {"class": label, "name": names[label] if names else str(label), "images": int(mine.sum())}
             | {"clean_accuracy": float(right[mine].double().mean()), **_rates(siege.standing[mine])}
@@ -78,6 +82,8 @@ class Robustness:
             "clean_accuracy": share(int(right.sum()), count),
             "clean_interval": wilson(int(right.sum()), count),
             **_rates(siege.standing),
+            "no_answer": int(siege.unanswered.sum()),
+            "doubts": doubts(siege),
             "curve": curve,
             "classes": classes,
             "stages": [asdict(stage) for stage in siege.stages if stage.queries],
@@ -106,6 +112,7 @@ class Robustness:
         siege = self._siege
         flat = (siege.standing & ~siege.had_slope).nonzero()[:, 0]
         if len(flat) and any(stage.gradients for stage in siege.stages):
+            siege.is_weak_bound |= len(flat) > _MOST_FLAT * int(siege.standing.sum())
             warn(
                 f"The gradient stayed zero for {len(flat)} images counted as robust, such as "
                 f"{some_of(self.samples.names(flat), 2)}. Only attacks without gradients could test them."

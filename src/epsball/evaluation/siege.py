@@ -4,18 +4,19 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, compress
+from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from epsball.attacks.attack import Attack
-from epsball.attacks.attacker import Attacker, pool_size, precision_for
+from epsball.attacks.attacker import Attacker, full_pool_size, pool_size, precision_for
 from epsball.attacks.driver import Patience
-from epsball.evaluation.lines import table_for
+from epsball.evaluation.cache import ResultCache
 from epsball.evaluation.samples import Samples
 from epsball.evaluation.settings import Settings
-from epsball.losses import Goal, pick, rivals
+from epsball.losses import NO_ANSWER, Goal, pick, predictions, rivals
 from epsball.models.runtime import seed_models
 from epsball.models.surrogate import Surrogate
 from epsball.progress import Advance, bar
@@ -53,14 +54,14 @@ class Siege:
     """Attacks only ever remove images from the survivors, so the result is the worst case for each image."""
 
     def __init__(self, samples: Samples, settings: Settings, shards: Shards, found: Found) -> None:
-        self.samples, self.settings, self._shards, self._found = samples, settings, shards, found
+        self.samples, self.settings, self._found = samples, settings, found
+        self._cache = ResultCache(shards)
         self.classifier = classifier = samples.classifier
         self.keeps_images = False
-        self._pool = pool_size(classifier, len(samples))
         self.hashes = [""] * len(samples)
         count, width = len(samples), min(RIVALS, classifier.classes - 1)
         self.clean_predictions = torch.empty(count, dtype=torch.long)
-        self.labels = self.clean_predictions if samples.labels is None else samples.labels
+        self.labels = torch.empty(count, dtype=torch.long) if samples.labels is None else samples.labels.clone()
         self.rivals = torch.empty(count, width, dtype=torch.long)
         """Each image's most likely other classes."""
         self.gaps = torch.empty(count, width)
@@ -69,6 +70,10 @@ class Siege:
         self.standing = self.clean_predictions == self.labels
         self.broken_by = torch.full((count,), STANDING)
         """An index into `stages`."""
+        self.unanswered = self.clean_predictions == NO_ANSWER
+        """The scores are not finite, for the clean image or for the one that broke it."""
+        self.is_weak_bound = False
+        """The attacks that could run, or the gradients that they followed, are known to miss much."""
         self.had_slope = torch.zeros(count, dtype=torch.bool)
         self.queries = torch.zeros(count, dtype=torch.long)
         self.distances = torch.zeros(count)
@@ -117,23 +122,27 @@ class Siege:
         closest, everyone = torch.full((len(positions),), -torch.inf), team()
         if attack.search.needs_gradients:
             attacker.check()
-        table = table_for(attacker, self._shards, "stage")
-        pools = torch.arange(len(positions)).split(self._pool) if len(positions) else ()
+        table = self._cache.table_for("stage", attacker)
+        pools = torch.arange(len(positions)).split(full_pool_size(self.classifier)) if len(positions) else ()
         with bar(f"{self.stages[-1].name} at {self._threat.label}", len(positions)) as advance:
             for turn in chunks(len(pools), everyone.size):
-                done = []
-                for rows in everyone.share(pools[turn]):
-                    if len(rows := rows[self.standing[positions[rows]]]):
-                        aims = None if targets is None else targets[rows]
-                        done.append((rows, self._run(attacker, table, positions[rows], aims, patience, advance)))
-                for rows, results in chain(*everyone.gather(done)):
-                    alive = self.standing[positions[rows]]  # another process may have broken one meanwhile
-                    results = list(compress(results, alive.tolist()))
-                    closest[rows[alive]] = torch.tensor([result["closest"] for result in results])
-                    self._record(positions[rows[alive]], results)
+                waiting = [rows[self.standing[positions[rows]]] for rows in pools[turn]]
+                if self.classifier.device.type != "cpu":  # CPUs keep whole pools, to do the same arithmetic in any team
+                    waiting = list(torch.cat(waiting).tensor_split(everyone.size))
+                done: dict[int, Row] = {}
+                for rows in filter(len, everyone.share(waiting)):
+                    aims = None if targets is None else targets[rows]
+                    results = self._results(attacker, table, positions[rows], aims, patience, advance)
+                    done |= zip(rows.tolist(), results, strict=True)
+                done = dict(chain(*(part.items() for part in everyone.gather(done))))
+                for pool in pools[turn]:  # as if one process had taken them in order
+                    rows = pool[self.standing[positions[pool]]]
+                    results = [done[row] for row in rows.tolist()]
+                    closest[rows] = torch.tensor([result["closest"] for result in results])
+                    self._record(positions[rows], results)
         return closest
 
-    def _run(
+    def _results(
         self,
         attacker: Attacker,
         table: Table,
@@ -142,24 +151,42 @@ class Siege:
         patience: Callable[[Tensor], Patience] | None,
         advance: Advance,
     ) -> list[Row]:
-        """One pool's results, which are stored and found again as a whole."""
-        ids, labels = self.samples.ids(pool), self.labels[pool]
-        key = digest([self.hashes[at] for at in pool.tolist()], ids, labels, targets, self.keeps_images, bool(patience))
-        keys = [f"{key}-{row}" for row in range(len(pool))]
-        if stored := [row for key in keys if (row := table.get(key))]:
-            images = table.images(row["key"] for row in stored if row["pictured"])
-            if len(images) == sum(row["pictured"] for row in stored):
-                advance(len(pool))
-                return [row | {"image": images.get(row["key"])} for row in stored]
-        started, clean = time.perf_counter(), self.samples.images(pool)
+        """Each is stored under its own key, so that it is found again however the pools are cut."""
+        aims = [None] * len(pool) if targets is None else targets.tolist()
+        inputs = zip(pool.tolist(), self.samples.ids(pool).tolist(), self.labels[pool].tolist(), aims, strict=True)
+        keys = [digest(self.hashes[at], *rest, self.keeps_images, bool(patience)) for at, *rest in inputs]
+        stored = [row for key in keys if (row := table.get(key))]
+        images = table.images(row["key"] for row in stored if row["pictured"])
+        results = {
+            row["key"]: row | {"image": images.get(row["key"])}
+            for row in stored
+            if row["key"] in images or not row["pictured"]
+        }
+        advance(len(results))
+        if missing := [row for row, key in enumerate(keys) if key not in results]:
+            goal = Goal(self.labels[pool[missing]], None if targets is None else targets[missing], any_class=True)
+            columns = self._run(attacker, pool[missing], goal, patience, advance)
+            table.add(new := as_rows(columns | {"key": [keys[row] for row in missing]}))
+            results |= {row["key"]: row for row in new}
+        return [results[key] for key in keys]
+
+    def _run(
+        self,
+        attacker: Attacker,
+        pool: Tensor,
+        goal: Goal,
+        patience: Callable[[Tensor], Patience] | None,
+        advance: Advance,
+    ) -> dict[str, list[Any]]:
+        started, clean, ids = time.perf_counter(), self.samples.images(pool), self.samples.ids(pool)
         seed_models(attacker.seed + int(ids[0]), clean.device)
-        goal = Goal(labels, targets, any_class=True).to(clean.device)
-        outcome = attacker(clean, goal, ids, advance, patience and patience(pool))
+        outcome = attacker(clean, goal.to(clean.device), ids, advance, patience and patience(pool))
+        self._cache.witness(self.classifier, "adversarial", outcome.images)
         pictured = (outcome.solved & (self.keeps_images | (outcome.solved.cumsum(0) <= _PICTURED))).tolist()
-        columns = {name: values.tolist() for name, values in vars(outcome.tally).items()} | {
-            "key": keys,
+        return {name: values.tolist() for name, values in vars(outcome.tally).items()} | {
             "id": ids.tolist(),
             "solved": outcome.solved.tolist(),
+            "unanswered": (outcome.solved & (outcome.closest == torch.inf)).tolist(),
             "closest": outcome.closest.float().tolist(),
             "distance": self._threat.distance(outcome.images, clean).tolist(),
             "pictured": pictured,
@@ -169,8 +196,6 @@ class Siege:
             ],
             "seconds": [(time.perf_counter() - started) / len(pool)] * len(pool),
         }
-        table.add(results := as_rows(columns))
-        return results
 
     def _record(self, pool: Tensor, results: list[Row]) -> None:
         stage, found = self.stages[-1], dict[int, Row]()
@@ -185,6 +210,7 @@ class Siege:
         broken = sorted(found)
         self.standing[broken], self.broken_by[broken] = False, len(self.stages) - 1
         self.distances[broken] = torch.tensor([found[position]["distance"] for position in broken])
+        self.unanswered[broken] = torch.tensor([found[at]["unanswered"] for at in broken], dtype=torch.bool)
         stage.found += len(broken)
         if pictured := [position for position in broken if found[position]["pictured"]]:
             images = torch.stack([found[position]["image"] for position in pictured])
@@ -193,16 +219,18 @@ class Siege:
     def _classify_clean(self) -> None:
         classifier, done = self.classifier, []
         with bar("Classifying clean images", len(self.samples)) as advance:
-            for positions in team().share(list(self.samples.pools(self._pool))):
+            for positions in team().share(list(self.samples.pools(pool_size(classifier, len(self.samples))))):
                 images = self.samples.images(positions)
                 seed_models(self.settings.seed + int(positions[0]), classifier.device)
                 logits = classifier.logits_in_batches(images).cpu()
-                answers = classifier.predict(images).cpu() if classifier.random else logits.argmax(1)
-                labels = answers if self.samples.labels is None else self.labels[positions]
+                self._cache.witness(classifier, "clean", images, logits)
+                answers = classifier.predict(images).cpu() if classifier.random else predictions(logits)
+                labels = answers.clamp_min(0) if self.samples.labels is None else self.labels[positions]
                 others = rivals(logits, labels, RIVALS)
                 gaps = (pick(logits, labels)[:, None] - logits.gather(1, others)).float()
-                done.append((positions, answers, others, gaps, self._shards.hashes(images)))
+                done.append((positions, answers, labels, others, gaps, self._cache.shards.hashes(images)))
                 advance(len(positions))
-        for positions, answers, others, gaps, hashes in chain(*team().gather(done)):
+        for positions, answers, labels, others, gaps, hashes in chain(*team().gather(done)):
+            self.labels[positions] = labels
             self.clean_predictions[positions], self.rivals[positions], self.gaps[positions] = answers, others, gaps
             self.hashes[int(positions[0]) : int(positions[-1]) + 1] = hashes

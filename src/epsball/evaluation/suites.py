@@ -40,6 +40,7 @@ def autoattack(siege: Siege, threat: Threat) -> None:
 
 
 def _without_gradients(siege: Siege, threat: Threat) -> None:
+    siege.is_weak_bound = True
     warn(
         f"{siege.classifier.model.name} gives no gradients, so only attacks on its scores were run. They are weaker, "
         "so its true robust accuracy may be much lower. If you can, evaluate a differentiable version."

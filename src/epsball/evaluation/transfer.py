@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from itertools import cycle
 from typing import Any
 
 import pandas as pd
@@ -15,6 +16,8 @@ from epsball.attacks.attacker import Attacker, pool_size, precision_for
 from epsball.attacks.compositions import settled
 from epsball.attacks.heads import Heads
 from epsball.data.dataset import Dataset, whole_numbers
+from epsball.evaluation.cache import ResultCache
+from epsball.evaluation.doubts import warn_of_no_answer
 from epsball.evaluation.fitting import Fitter
 from epsball.evaluation.gallery import Example, Illustrator
 from epsball.evaluation.lines import Line, Made, Pool
@@ -22,9 +25,9 @@ from epsball.evaluation.rates import CELL, NO_AIM, cell_rates, paired_difference
 from epsball.evaluation.samples import Samples
 from epsball.evaluation.settings import Settings, provenance
 from epsball.evaluation.verdicts import CleanPass, Judges
-from epsball.losses import Goal
+from epsball.losses import NO_ANSWER, Goal
 from epsball.messages import require, some_of, unknown, warn
-from epsball.models.classifier import Classifier
+from epsball.models.classifier import Classifier, require_same_classes
 from epsball.models.model import Model
 from epsball.models.surrogate import Surrogate
 from epsball.progress import Advance, bar
@@ -60,7 +63,9 @@ class Transfer:
     """Construction checks everything and classifies the clean images. `run` does the long work."""
 
     def __init__(self, plan: Plan, data: Dataset, settings: Settings, shards: Shards) -> None:
-        self._plan, self._settings, self._judges = plan, settings, Judges(shards, settings.seed)
+        self._plan, self._settings = plan, settings
+        cache = ResultCache(shards)
+        self._judges = Judges(cache, settings.seed)
         require(bool(plan.sources and plan.targets and plan.attacks), "Give at least one source, target and attack.")
         for kind, parts in (("source", plan.sources), ("target", plan.targets), ("attack", plan.attacks)):
             twice = [name for name, count in Counter(part.name for part in parts).items() if count > 1]
@@ -73,6 +78,7 @@ class Transfer:
             model: self._samples.classifier if model is first else self._companion(model)
             for model in dict.fromkeys([*plan.sources, *plan.targets])
         }
+        require_same_classes(list(self._classifiers.values()), "Transfer")
         self._pool = pool_size(self._samples.classifier, len(self._samples))
         self._surrogates: dict[tuple[Model, str], Surrogate] = {}
         attackers = [(source, self._attacker(source, attack)) for source in plan.sources for attack in plan.attacks]
@@ -81,13 +87,13 @@ class Transfer:
         self._clean, self._least_likely = (
             {model: clean.answers[one][:, column] for model, one in self._classifiers.items()} for column in (0, 1)
         )
-        self._labels = self._clean[first] if self._samples.labels is None else self._samples.labels
+        self._labels = self._clean[first].clamp_min(0) if self._samples.labels is None else self._samples.labels
         self._positions = self._positions_to_attack()
         aims = {source: self._aims(source) for source in plan.sources}
         self.inputs = digest(self._hashes, self._labels, self._positions, plan.aim is None or self._samples.targets)
         """A hash of the pixels, the labels, and which images count."""
-        fit = Fitter(self._samples, self._labels, plan.heads, shards, self._hashes)
-        self._lines = [Line(source, fit(one, aims[source]), aims[source], shards) for source, one in attackers]
+        fit = Fitter(self._samples, self._labels, plan.heads, cache, self._hashes)
+        self._lines = [Line(source, fit(one, aims[source]), aims[source], cache) for source, one in attackers]
         self.heads = list(fit.heads.values())
         self.attacks = [line.attacker.attack for line in self._lines]
         self.examples: list[Example] = []
@@ -98,9 +104,9 @@ class Transfer:
         return self._samples.classifier.example.shape[1:]
 
     @property
-    def signatures(self) -> list[str]:
-        judges = [classifier.signature for classifier in self._classifiers.values()]
-        return judges + [self._classifiers[source].gradient_signature for source in self._plan.sources]
+    def behaviours(self) -> list[str]:
+        models = [classifier.behaviour() for classifier in self._classifiers.values()]
+        return models + [self._classifiers[source].behaviour(with_gradient=True) for source in self._plan.sources]
 
     def run(self, sink: Sink | None = None) -> tuple[pd.DataFrame, dict[str, Any]]:
         """One row per image and cell, and the summary."""
@@ -123,17 +129,15 @@ class Transfer:
                 f"The gradient of {source} stayed zero for {flat.id.nunique()} images, such as "
                 f"{some_of(flat.image.unique(), 2)}, so {attack} could not attack them. Try square."
             )
+        for target, mine in rows.groupby("target", sort=False):
+            unanswered = (mine.prediction == NO_ANSWER) | (mine.clean_prediction == NO_ANSWER)
+            warn_of_no_answer(target, mine.image[unanswered].unique().tolist())
         return rows, self._summary(rows)
 
     def _companion(self, model: Model) -> Classifier:
         first = self._samples.classifier
-        classifier = Classifier(model, first.examples, self._settings.device, self._settings.batch_size)
-        require(
-            classifier.classes == first.classes,
-            f"{model.name} has {classifier.classes} classes and {first.model.name} has {first.classes}. "
-            "Transfer needs models with the same classes.",
-        )
-        return classifier
+        settings = self._settings
+        return Classifier(model, first.examples, settings.device, settings.batch_size, classes=first.classes)
 
     def _attacker(self, source: Model, attack: Attack) -> Attacker:
         plan, example = self._plan, self._samples.classifier.example
@@ -161,8 +165,7 @@ class Transfer:
         if isinstance(aim, str):
             if aim not in ("least-likely", "table"):
                 raise unknown("aim", aim, ["least-likely", "table", "a class number"])
-            require(aim != "table" or samples.targets is not None, "The data has no column of target classes.")
-            return samples.targets if aim == "table" else self._least_likely[source]
+            return samples.table_targets() if aim == "table" else self._least_likely[source]
         if aim is None:
             return None
         given = whole_numbers([aim] * len(samples) if isinstance(aim, int) else aim, len(samples), "targets")
@@ -182,7 +185,7 @@ class Transfer:
             line, Pool(ids, [self._hashes[at] for at in positions.tolist()], Goal(labels, aims), clean), advance
         )
         judges, hashes = [self._classifiers[target] for target in plan.targets], [row["hash"] for row in made.rows]
-        answers = self._judges(judges, hashes, lambda: made.images, int(ids[0]))
+        answers = self._judges(judges, "adversarial", hashes, lambda: made.images, int(ids[0]))
         common = {"id": ids, "image": self._samples.names(positions), "label": labels}
         common |= {"source": line.source.name, "attack": line.attacker.attack.name}
         common |= {"aim": NO_AIM if aims is None else aims} | {
@@ -207,7 +210,7 @@ class Transfer:
     def _illustrate(self, line: Line, clean: Tensor, images: Tensor, parts: list[pd.DataFrame]) -> None:
         """The first images that a target gets right, whatever the attack did to them."""
         at = next((index for index, target in enumerate(self._plan.targets) if target is not line.source), 0)
-        illustrate, rows = Illustrator(self._classifiers[self._plan.targets[at]]), parts[at]
+        illustrate, rows = Illustrator(self._classifiers[self._plan.targets[at]], self._samples.class_names), parts[at]
         for row in rows[rows.clean_prediction == rows.label].head(_SHOWN_IMAGES).itertuples():
             answers = (row.clean_prediction, row.prediction)
             captions = {"image": row.image, "attack": row.attack, "source": row.source}
@@ -217,7 +220,7 @@ class Transfer:
     def _summary(self, rows: pd.DataFrame) -> dict[str, Any]:
         groups = dict(list(rows.groupby(CELL, sort=False)))
         cells = []
-        for line in self._lines:
+        for line, asked in zip(self._lines, cycle(self._plan.attacks)):
             for target in self._plan.targets:
                 key = (line.source.name, line.attacker.attack.name, target.name)
                 group = groups.get(key, rows)
@@ -225,8 +228,8 @@ class Transfer:
                     "seconds": round(float(group.seconds.sum()), 3),
                     "passes": float(group.queries.mean()) if len(group) else 0,
                 }
-                white_box = {"white_box": _is_part_of(target, line.source)}
-                cells.append(dict(zip(CELL, key, strict=True)) | cell_rates(group) | white_box | cost)
+                about = {"asked": asked.name, "white_box": _is_part_of(target, line.source)}
+                cells.append(dict(zip(CELL, key, strict=True)) | cell_rates(group) | about | cost)
         return {
             "images": len(self._positions),
             "images_read": len(self._samples),

@@ -6,36 +6,46 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from epsball.evaluation.cache import ResultCache
 from epsball.evaluation.samples import Samples
+from epsball.losses import predictions
 from epsball.models.classifier import Classifier
 from epsball.models.runtime import seed_models
 from epsball.progress import bar
-from epsball.shards import Row, Shards, digest
+from epsball.shards import Row, digest
 from epsball.team import team
 
 
 class Judges:
-    def __init__(self, shards: Shards, seed: int) -> None:
-        self._table, self._seed, self._keeps = shards.table("verdicts"), seed, shards.folder is not None
-        self.hashes = shards.hashes
+    def __init__(self, cache: ResultCache, seed: int) -> None:
+        self._cache, self._seed = cache, seed
+        self._table = cache.shards.table("verdicts")
+        self.hashes = cache.shards.hashes
 
     def __call__(
-        self, judges: Sequence[Classifier], hashes: Sequence[str], images: Callable[[], Tensor], first_id: int
+        self,
+        judges: Sequence[Classifier],
+        kind: str,
+        hashes: Sequence[str],
+        images: Callable[[], Tensor],
+        first_id: int,
     ) -> list[Tensor]:
-        """For each judge, [images, 2]: the likeliest and the least likely class."""
+        """For each judge, [images, 2]: the likeliest and the least likely class. `kind` is clean or adversarial."""
         answers, new = [], list[Row]()
         for judge in judges:
-            identity = (judge.signature, judge.random and self._seed) if self._keeps else None
-            keys = [identity and digest(identity, hash_) for hash_ in hashes]
+            model_key = self._cache.key(judge)
+            keys = [model_key and digest(model_key, judge.random and self._seed, hash_) for hash_ in hashes]
             rows = [self._table.get(key or "") for key in keys]
             if missing := [index for index, row in enumerate(rows) if row is None]:
                 seed_models(self._seed + first_id, judge.device)  # a random model's draws must not depend on history
-                scores = judge.verdict(judge.place(images()[missing]))
+                batch = judge.place(images()[missing])
+                scores = judge.verdict(batch)
+                self._cache.witness(judge, kind, batch, scores)
                 for index, most, least in zip(
-                    missing, scores.argmax(1).tolist(), scores.argmin(1).tolist(), strict=True
+                    missing, predictions(scores).tolist(), scores.argmin(1).tolist(), strict=True
                 ):
                     rows[index] = row = {"key": keys[index], "most": most, "least": least}
-                    new.append(row)
+                    new += [row] if model_key else []
             answers.append(torch.tensor([(row["most"], row["least"]) for row in rows if row]))
         self._table.add(new)
         return answers
@@ -55,7 +65,7 @@ class CleanPass:
             for positions in team().share(list(samples.pools(pool))):
                 images = samples.images(positions)
                 hashes = judges.hashes(images)
-                answers = judges(classifiers, hashes, lambda: images, int(samples.ids(positions[:1])))  # noqa: B023
+                answers = judges(classifiers, "clean", hashes, lambda: images, int(samples.ids(positions[:1])))  # noqa: B023
                 found.append((int(positions[0]), hashes, torch.stack(answers)))
                 advance(len(positions))
         parts = sorted((part for share in team().gather(found) for part in share), key=lambda part: part[0])

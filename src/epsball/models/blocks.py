@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from epsball.messages import unknown
+from epsball.messages import require, unknown
 from epsball.models.model import Model
 
 _FAMILIES = {
@@ -101,20 +101,24 @@ class Blocks:
         self, where: Literal["inputs", "branches", "results"], edit: Callable[[Tensor, Site], Tensor]
     ) -> Iterator[None]:
         """Passes through `edit` each block's input, what enters its residual branches, or what leaves them."""
+        require(self.obstacle is None, str(self.obstacle))
+        if where not in self._sites[0]:
+            raise unknown("place in a block", where, self._sites[0])
+        reached = []
 
-        def edited(values: Any, block: int, place: int) -> Any:
+        def hook(block: int, place: int, module: nn.Module, *seen: Any) -> Any:
+            reached.append(block)
+            values = seen[-1]
             first = values[0] if isinstance(values, tuple) else values
             result = edit(first, Site(block, place, self.channel_axis(first), self._opens_stage[block]))
             return (result, *values[1:]) if isinstance(values, tuple) else result
-
-        def hook(block: int, place: int, module: nn.Module, *seen: Any) -> Any:
-            return edited(seen[-1], block, place)
 
         with ExitStack() as hooks:
             for block, sites in enumerate(self._sites):
                 for place, register in enumerate(sites[where]):
                     hooks.enter_context(register(partial(hook, block, place)))
             yield
+        require(bool(reached), f"A pass through {self.model.name} never reaches the {where} of its blocks.")
 
     @contextmanager
     def exits(self) -> Iterator[Exits]:
@@ -148,6 +152,7 @@ class Blocks:
             entry = branches.get("residual", next(iter(branches.values()), block))
             entries: list[Callable[..., Any]] = [norm.register_forward_hook for norm in self.norms(index)]
             ends = [child for name, child in branches.items() if "att" in name or "mlp" in name]
+            ends = ends or list(branches.values())[-1:] or [block]
             found.append(
                 {
                     "inputs": [block.register_forward_pre_hook],

@@ -14,12 +14,22 @@ from torch import Tensor
 from torch.nn import functional as F
 
 _onednn = torch.ops.mkldnn
+_OPERATORS = (
+    "_is_mkldnn_bf16_supported",
+    "_linear_pointwise",
+    "_reorder_linear_weight",
+    "_convolution_pointwise",
+    "_reorder_convolution_weight",
+)
+"""They are private to torch, so a later release may not have them."""
 _TYPICAL_BATCH = 8
 Pair = tuple[int, int]
 
 
 def available(device: torch.device, dtype: torch.dtype) -> bool:
     if device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    if not all(hasattr(_onednn, name) for name in _OPERATORS):
         return False
     return dtype == torch.float32 or (dtype == torch.bfloat16 and _onednn._is_mkldnn_bf16_supported())
 

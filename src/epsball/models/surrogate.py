@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from epsball.messages import note, warn
+from epsball.messages import EpsballError, first_line, note, warn
 from epsball.models.blocks import Blocks, find_blocks
-from epsball.models.classifier import Classifier, agree
-from epsball.models.replays import Replays, can_replay
+from epsball.models.classifier import Classifier
 from epsball.models.routes import Routes
 from epsball.models.runtime import is_out_of_memory, pick_dtype
+from epsball.models.scores import agree
 
 _PASSES_PER_RANDOM_GRADIENT = 20
 _LOW_PRECISION_TOLERANCE = 0.25
@@ -35,8 +35,6 @@ class Surrogate:
         self._trial: tuple[Tensor, Tensor] | None = None
         self._members = tuple(Surrogate(one, precision, index) for index, one in enumerate(classifier.members))
         self._routes: tuple[Routes, ...] = ()
-        steady = not classifier.random and not classifier.model.defences and can_replay(classifier.device)
-        self._replays = Replays(self.__call__, classifier.model.name) if steady else None
         self.dtype: torch.dtype = self._members[0].dtype if self._members else classifier.dtype
         if not self._members:
             self._tune(pick_dtype(precision, classifier.device))
@@ -59,14 +57,10 @@ class Surrogate:
             return torch.stack([member(images) for member in self._members]).mean(0)
         modes: list[AbstractContextManager[object]] = [*self._routes]
         if self.dtype != self.classifier.dtype:
-            modes.append(torch.autocast(images.device.type, self.dtype, cache_enabled=False))
+            modes.append(torch.autocast(self.classifier.device.type, self.dtype, cache_enabled=False))
         if self._bridged and images.requires_grad:
             return self.classifier.logits(images.detach(), *modes, _Bridge(images))
         return self.classifier.logits(images, *modes)
-
-    def alone(self, images: Tensor) -> Tensor:
-        """Logits from a pass with no hooks, whose gradient is taken before the next pass. That may be a replay."""
-        return self(images) if self._replays is None or self._bridged else self._replays(images)
 
     @property
     def members(self) -> tuple["Surrogate", ...]:
@@ -77,8 +71,6 @@ class Surrogate:
         for member in self.members:
             for routes in member._routes:
                 routes.forget()
-            if member._replays is not None:
-                member._replays.forget()
 
     @cached_property
     def blocks(self) -> Blocks:
@@ -105,15 +97,36 @@ class Surrogate:
         return self._bridged or gradient is not None
 
     def _gradient_at(self, example: Tensor) -> Tensor | None:
+        """None where the model has no gradient. If the tuned path fails, the plain model takes over."""
+        name = self.classifier.model.name
         try:
-            with torch.enable_grad():
-                (images, logits), self._trial = self._trial or self._recorded(example), None
-                top = logits.topk(2).values
-                return torch.autograd.grad((top[:, 0] - top[:, 1]).sum(), images)[0]
+            return self._backward_from(example)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            if self._routes:
+                note(f"The tuned path cannot take gradients of {name}, so the plain model is used.")
+                self.dtype, self._routes = self.classifier.dtype, ()
+                return self._gradient_at(example)
+            if "derivative for" in str(error) and "not implemented" in str(error):
+                return None
+            raise EpsballError(
+                f"The backward pass of {name} fails with {type(error).__name__}: {first_line(error)}"
+            ) from error
+
+    def _backward_from(self, example: Tensor) -> Tensor | None:
+        recorded, self._trial = self._trial, None
+        try:
+            images, logits = recorded or self._recorded(example)
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise
+            return None  # it refuses images that ask for a gradient, as NumPy does
+        if not logits.requires_grad:
             return None
+        with torch.enable_grad():
+            top = logits.topk(2).values
+            return torch.autograd.grad((top[:, 0] - top[:, 1]).sum(), images, allow_unused=True)[0]
 
     def _recorded(self, example: Tensor) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
@@ -128,7 +141,7 @@ class Surrogate:
                 self._trial = self._recorded(self.classifier.example)
             with torch.no_grad():
                 logits = self._trial[1].detach() if self._trial else self(self.classifier.example)
-        except (RuntimeError, TypeError):
+        except Exception:  # the plain model has run, so whatever failed is the tuned path's
             return False
         tolerance = 1e-3 if self.dtype == torch.float32 else _LOW_PRECISION_TOLERANCE
         return self.classifier.random or agree(logits, self.classifier.example_logits, tolerance)
@@ -150,5 +163,5 @@ class _Bridge(TorchFunctionMode):
             if inputs.ndim == 4 and inputs.shape[1] == link.shape[1]:
                 link = F.interpolate(link, inputs.shape[-2:], mode="bilinear")
             if link.numel() == inputs.numel():
-                args = (inputs + link.reshape(inputs.shape), *args[1:])
+                args = (inputs + link.reshape(inputs.shape).to(inputs.device), *args[1:])
         return func(*args, **(kwargs or {}))

@@ -54,6 +54,7 @@ class Trace(TorchFunctionMode):
         self.head: int | None = None
         """The weight of the last linear layer."""
         self.activations = self.attentions = 0
+        self.uses_batch_statistics = False
         self.operations: list[tuple[object, ...]] = []
         """Each call's name and plain arguments."""
         self._convolutions: dict[int, tuple[Tensor, int]] = {}  # holding each result keeps its id unique
@@ -65,12 +66,16 @@ class Trace(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if next(_tensors(result), None) is not None:  # asking for a shape is no use of the values
-            self._uses.update(id(tensor) for tensor in _tensors((args, tuple(kwargs.values()))))
+        if next(tensors_in(result), None) is not None:  # asking for a shape is no use of the values
+            self._uses.update(id(tensor) for tensor in tensors_in((args, tuple(kwargs.values()))))
         plain = (
-            value for value in _leaves((args, tuple(kwargs.values()))) if isinstance(value, int | float | str | slice)
+            value for value in leaves((args, tuple(kwargs.values()))) if isinstance(value, int | float | str | slice)
         )
-        self.operations.append((getattr(func, "__name__", ""), *plain))
+        name = getattr(func, "__name__", "")
+        if name != "__get__":  # reading a shape or a device
+            self.operations.append((name, *plain))
+        is_dynamically_quantised = name.endswith("_dynamic")
+        self.uses_batch_statistics |= is_dynamically_quantised or (func is F.batch_norm and kwargs["training"])
         self.activations += activation_of(func, args, kwargs) is not None
         fused = func in (F.scaled_dot_product_attention, F.multi_head_attention_forward)
         self.attentions += fused or is_attention_softmax(func, result)
@@ -95,36 +100,13 @@ class Trace(TorchFunctionMode):
         return found
 
 
-def _leaves(value: Any) -> Iterator[Any]:
+def leaves(value: Any) -> Iterator[Any]:
     if isinstance(value, tuple | list):
         for item in value:
-            yield from _leaves(item)
+            yield from leaves(item)
     else:
         yield value
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
-    return (leaf for leaf in _leaves(value) if isinstance(leaf, Tensor))
-
-
-class Unsquash(TorchFunctionMode):
-    """Remembers what went into the last softmax or sigmoid, which is exact even where the result underflows."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._last: tuple[Tensor, Tensor] | None = None
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func in SQUASHES and args:
-            self._last = (args[0], result)
-        return result
-
-    def logits_behind(self, scores: Tensor) -> Tensor | None:
-        if self._last is None:
-            return None
-        logits, squashed = self._last
-        same = squashed.data_ptr() == scores.data_ptr() and squashed.numel() == scores.numel()
-        return logits.reshape(scores.shape) if same else None
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    return (leaf for leaf in leaves(value) if isinstance(leaf, Tensor))

@@ -1,0 +1,93 @@
+"""Which stored results may be served: those that would come out the same."""
+
+from itertools import count
+
+import torch
+from torch import Tensor
+
+from epsball.attacks.attack import describe, is_own
+from epsball.attacks.attacker import Attacker
+from epsball.messages import note
+from epsball.models.classifier import Classifier
+from epsball.models.model import Model
+from epsball.models.scores import agree
+from epsball.rows import evenly_spread
+from epsball.shards import Shards, Table, digest
+
+_WITNESSES = 4
+"""Images of each kind."""
+_KINDS = ("clean", "adversarial")
+
+
+class ResultCache:
+    """A job's view of the shards.
+
+    No hash sees all of a Python object. So a few images are stored with the model's scores for them, as witnesses, and
+    nothing is served for a model that now scores them differently.
+    """
+
+    def __init__(self, shards: Shards) -> None:
+        self.shards = shards
+        self._keys: dict[Classifier, str | None] = {}
+        self._witnesses = shards.table("witnesses")
+
+    def key(self, classifier: Classifier) -> str | None:
+        """What the model's results are stored under, or None if they are not stored."""
+        if classifier not in self._keys:
+            self._keys[classifier] = None if self.shards.folder is None else self._checked_key(classifier)
+        return self._keys[classifier]
+
+    def table(self, kind: str, classifier: Classifier, *settings: object) -> Table:
+        key = self.key(classifier)
+        return Table() if key is None else self.shards.table(kind, key, *settings)
+
+    def table_for(self, kind: str, attacker: Attacker) -> Table:
+        """Nothing is kept for an attack with a user's own part, whose code may change unseen."""
+        classifier = attacker.surrogate.classifier
+        if not is_own(attacker.attack) or self.key(classifier) is None:
+            return Table()
+        attack = describe(attacker.attack) | {"name": None}
+        settings = (attacker.threat, attacker.seed, attacker.white_box, attacker.rounds, attacker.surrogate.dtype)
+        return self.table(kind, classifier, classifier.gradient_signature, attack, *settings)
+
+    def witness(self, classifier: Classifier, kind: str, images: Tensor, scores: Tensor | None = None) -> None:
+        """Keeps a few of the first clean or adversarial images that the model has scored."""
+        key = self.key(classifier)
+        if key is None or classifier.random or len(images) == 0 or self._witnesses.get(f"{key}-{kind}"):
+            return
+        chosen = evenly_spread(len(images), _WITNESSES)
+        scores = classifier.verdict(images[chosen]) if scores is None else scores[chosen]
+        self._witnesses.add([{"key": f"{key}-{kind}", "image": images[chosen], "scores": scores.tolist()}])
+
+    def _checked_key(self, classifier: Classifier) -> str | None:
+        name = classifier.model.name
+        if not _is_identified(classifier):
+            note(
+                f"{name} computes partly outside torch, where a change cannot be seen, so its results are not kept "
+                "for the next run. To keep them, load it with epsball.load(..., version=...)."
+            )
+            return None
+        versions = [part.version for part in classifier.model.modules() if isinstance(part, Model)]
+        graphs = [one.signature.graph for one in (classifier, *classifier.members)]
+        hashed = digest(classifier.behaviour(), graphs, versions, classifier.random)
+        keys = (f"{hashed}-{generation}" for generation in count())
+        key = next(key for key in keys if self._witnesses_agree(classifier, key))
+        if not key.endswith("-0"):
+            note(f"{name} no longer scores stored images as it first did, so the results from then are not used.")
+        return key
+
+    def _witnesses_agree(self, classifier: Classifier, key: str) -> bool:
+        for row in filter(None, (self._witnesses.get(f"{key}-{kind}") for kind in _KINDS)):
+            images = self._witnesses.images([row["key"]]).get(row["key"])
+            if images is None:
+                return False
+            scores = classifier.verdict(classifier.place(images)).cpu()
+            if not agree(scores, torch.tensor(row["scores"], dtype=scores.dtype)):
+                return False
+        return True
+
+
+def _is_identified(classifier: Classifier) -> bool:
+    if classifier.model.version is not None:
+        return True
+    return all(map(_is_identified, classifier.members)) if classifier.members else bool(classifier.signature.graph)
