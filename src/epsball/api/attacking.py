@@ -111,7 +111,8 @@ def attack(
         robust = cell["images"] - cell["fooled"]
         rates = {name: cell[name] for name in ("clean_accuracy", "error_rate", "fooling_rate")}
         rates["robust_accuracy"] = share(robust, len(rows))
-        result = job.finish(summary | rates | {"interval": wilson(robust, len(rows))}, rows, work.examples, models)
+        counts = {"interval": wilson(robust, len(rows)), "no_answer": cell["no_answer"]}
+        result = job.finish(summary | rates | counts, rows, work.examples, models)
         success = torch.tensor(rows.success.to_numpy(bool), device=given.device)
         # The processes took the pools in turn.
         pools = [

@@ -15,7 +15,7 @@ def doubts(siege: Siege) -> list[str]:
     """Why an evaluation's robust accuracy does not show that the model is robust."""
     found = []
     if siege.samples.labels is None:
-        found.append("There were no true labels, so the figure says only how often the model keeps its own answer.")
+        found.append("There were no true labels, so the figure is only agreement with clean predictions.")
     elif _ignores_the_image(siege.clean_predictions, siege.labels):
         found.append("The model is right no more often than if it gave the same answers without seeing the images.")
     if siege.is_weak_bound:
