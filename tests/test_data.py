@@ -42,7 +42,7 @@ def test_label_tables_as_people_save_them(tmp_path, table):
 @pytest.mark.parametrize(
     ("table", "cause"),
     [
-        ("a.png,3\n", "header row"),
+        ("file,weight\na.png,0.5\n", "'file', 'weight'.*--label-column"),
         ("file,label\na.png,\n", "Line 2"),
         ("file,label\na.png,0\na,1\n", "second label"),
         ("file,label\nc.png,0\n", "No image"),

@@ -161,19 +161,39 @@ def test_mnist_archives(tmp_path, monkeypatch, suffix):
         assert numbers.tolist() == list(range(1, 8))
 
 
-def test_a_hub_data_set_brings_only_the_split_in_use(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("test_labels", "fetched"), [(LABELS.tolist(), "test-0.parquet"), ([-1] * 7, "validation-0.parquet")]
+)
+def test_a_hub_data_set_brings_only_the_split_in_use(tmp_path, monkeypatch, test_labels, fetched):
+    hub, cache, cells = tmp_path / "hub", tmp_path / "cache", []
+    for image in IMAGES:
+        to_picture(image).save(buffer := io.BytesIO(), "png")
+        cells.append({"bytes": buffer.getvalue()})
+    hub.mkdir()
+    cache.mkdir()
+    for split, labels in (("train", LABELS.tolist()), ("validation", LABELS.tolist()), ("test", test_labels)):
+        pq.write_table(pa.table({"image": cells, "label": labels}), hub / f"{split}-0.parquet")
+
     def snapshot(name, repo_type, allow_patterns):
-        assert (name, repo_type, allow_patterns) == ("someone/pictures", "dataset", "*test*.parquet")
-        cells = []
-        for image in IMAGES:
-            to_picture(image).save(buffer := io.BytesIO(), "png")
-            cells.append({"bytes": buffer.getvalue()})
-        (tmp_path / "data").mkdir(exist_ok=True)
-        pq.write_table(pa.table({"image": cells, "label": LABELS.tolist()}), tmp_path / "data" / "test-0.parquet")
-        return tmp_path
+        assert (name, repo_type) == ("someone/pictures", "dataset")
+        for pattern in [allow_patterns] if isinstance(allow_patterns, str) else allow_patterns:
+            for file in hub.glob(pattern):
+                shutil.copy(file, cache)
+        return cache
+
+    class Remote:
+        def glob(self, pattern):
+            return [f"datasets/someone/pictures/{file.name}" for file in hub.iterdir()]
+
+        def open(self, path, mode, block_size):
+            return (hub / path.rpartition("/")[2]).open(mode)
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot)
+    monkeypatch.setattr("huggingface_hub.HfFileSystem", Remote)
     assert_reads_as_the_tensors("someone/pictures")
+    assert [file.name for file in cache.iterdir()] == [fetched]
+    assert len(eb.dataset("someone/pictures", training=True).test()) == 7
+    assert sorted(file.name for file in cache.iterdir()) == sorted([fetched, "train-0.parquet"])
 
 
 def test_awkward_file_names_stay_inside_the_output(tmp_path):

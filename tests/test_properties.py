@@ -109,7 +109,7 @@ def test_label_tables(folder, header, body):
     with suppress(eb.EpsballError):
         data = eb.dataset(folder)
         assert set(data.names) <= {"a.png", "1.png"}
-        assert len(data.labels) == len(data) > 0
+        assert len(data.labels or data.rows) == len(data) > 0
 
 
 VALUES = st.sampled_from(

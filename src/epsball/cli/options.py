@@ -22,6 +22,7 @@ MODEL = (
     "A timm name, a Hub repository, torchvision:NAME, file.py:function, or a folder from train. "
     "A+B is an ensemble, and A+jpeg, A+bits and A+resize are defended."
 )
+COLUMN = "A header, or a number from 1. Default: found from what it holds."
 
 ModelName = Annotated[str, Option("--model", help=MODEL)]
 Eps = Annotated[
@@ -38,21 +39,31 @@ Json = Annotated[bool, Option("--json", help="Print the summary as JSON.")]
 class Data:
     data: Annotated[
         str,
-        Argument(help="An image, a folder, a label table, Parquet, .npz, a Hub data set, cifar10, cifar100 or mnist."),
+        Argument(help="An image, a folder, a label table, Parquet, NumPy, a Hub data set, cifar10, cifar100 or mnist."),
     ]
-    labels: Annotated[Path | None, Option(help="A table with an image column and a label column.")] = None
+    labels: Annotated[
+        Path | None, Option(help="A table of images and labels, or 'none'. Default: the one beside the images.")
+    ] = None
+    image_column: Annotated[str | None, Option(help=f"The table's column of images. {COLUMN}")] = None
+    label_column: Annotated[str | None, Option(help=f"The table's column of labels. {COLUMN}")] = None
+    split_column: Annotated[str | None, Option(help=f"The table's column of splits. {COLUMN}")] = None
     label_base: Annotated[
         int | None, Option(help="Whether numeric labels count from 0 or 1. Default: found by trying.")
     ] = None
     split: Annotated[
         str | None, Option(help="The split to read. Default: train for training and heads, else test.")
     ] = None
-    skip: Annotated[int, Option(help="Leave out this many images at the start.")] = 0
-    limit: Annotated[int | None, Option(help="Use at most this many images.")] = None
+    skip: Annotated[int, Option(help="Leave out the images that this --limit would take.")] = 0
+    limit: Annotated[int | None, Option(help="Use at most this many images, in the data's mix of classes.")] = None
 
     def open(self, training: bool = False) -> "Dataset":
         options = dict(vars(self))
         return eb.dataset(options.pop("data"), **options, training=training)
+
+    def open_test(self, path: str) -> "Dataset":
+        """Other data, whose labels are written like these."""
+        shared = {name: getattr(self, name) for name in ("label_base", "image_column", "label_column")}
+        return eb.dataset(path, **shared)
 
 
 @dataclass

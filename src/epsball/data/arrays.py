@@ -1,7 +1,13 @@
-"""NumPy's .npz files."""
+"""NumPy's .npz and .npy files."""
 
+import re
 import zipfile
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,40 +15,138 @@ import numpy as np
 import torch
 
 from epsball.data.dataset import Dataset, Label, numbered, whole_numbers
+from epsball.data.folders import is_clutter
+from epsball.data.request import Request
 from epsball.data.sources import Pictures, Tensors
-from epsball.data.splits import SPLITS, choose_split
-from epsball.messages import EpsballError, first_line, require
+from epsball.data.splits import KINDS, UNSPLIT, choose, kind_of
+from epsball.messages import EpsballError, first_line, note, require, some_of
 from epsball.threat import LEVELS
 
 MOST_BYTES = 2**34
+
+Array = np.ndarray[Any, Any]
 
 _IMAGE_KEYS = ("images", "image", "imgs", "img", "x", "data", "arr_0")
 _LABEL_KEYS = ("labels", "label", "y", "targets", "target", "arr_1")
 
 
-def from_npz(path: Path, split: str | None, preferred: str) -> Dataset:
+def from_npz(path: Path, request: Request) -> Dataset:
     """Arrays such as images and labels, x and y, or x_test and y_test."""
+    with _reading(path), np.load(path, allow_pickle=False) as file:
+        keys = file.files
+        sizes = {entry.filename.removesuffix(".npy"): entry.file_size for entry in file.zip.infolist()}
+
+    def load(key: str) -> Array:
+        _require_fits(path, sizes[key])
+        with _reading(path), np.load(path, allow_pickle=False) as file:
+            return np.asarray(file[key])
+
+    splits = _by_split(keys)
+    label_keys = {split: _find(arrays, _LABEL_KEYS, request.label_column) for split, arrays in splits.items()}
+
+    def open_split(split: str) -> Dataset:
+        arrays, labels = splits[split], label_keys[split]
+        images = _find(arrays, _IMAGE_KEYS, request.image_column) or (
+            next(iter(arrays.values())) if len(arrays) == 1 else None
+        )
+        if images is None or (labels is None and (len(arrays) > 1 or request.label_column)):
+            raise EpsballError(
+                f"{path} has the arrays {keys}. Name two of them 'images' and 'labels', or choose them with "
+                "--image-column and --label-column."
+            )
+        others = [key for key in label_keys.values() if key not in (None, labels)]
+        data = from_arrays(load(images), None if labels is None else load(labels), path)
+        return _among(data, [partial(load, str(key)) for key in others])
+
+    return choose({split: partial(open_split, split) for split in splits}, request)
+
+
+def from_npy(path: Path, labels: Path | None, request: Request) -> Dataset:
+    """The labels are in a file of their own, such as y_test.npy beside x_test.npy."""
+    neighbours = [file for file in npy_files(path.parent) if _holds_labels(file) and file != path]
+    if labels is None and request.reads_label_files:
+        fitting = [file for file in neighbours if kind_of(file.stem) == kind_of(path.stem)]
+        fitting = [file for file in fitting if _rest(file) == _rest(path)] or fitting
+        require(len(fitting) < 2, f"The labels of {path} could be {some_of(map(str, fitting))}. Give --labels.")
+        for labels in fitting:
+            note(f"The labels are read from {labels.name}.")
+    data = from_arrays(_load_npy(path), None if labels is None else _load_npy(labels), path)
+    others = [file for file in neighbours if labels and file != labels and _rest(file) == _rest(labels)]
+    return _among(data, [partial(_load_npy, file) for file in others])
+
+
+def from_array_folder(folder: Path, request: Request) -> Dataset | None:
+    """For a folder that has no image files."""
+    files = [file for file in npy_files(folder) if not _holds_labels(file)]
+    files += [file for file in sorted(folder.glob("*.npz")) if not is_clutter(file.name)]
+    splits = defaultdict(list)
+    for file in files:
+        splits[kind_of(file.stem) or UNSPLIT].append(file)
+
+    def open_split(found: list[Path], inner: Request) -> Dataset:
+        require(len(found) == 1, f"{folder} holds {some_of(file.name for file in found)}. Give one of them.")
+        return from_npz(found[0], inner) if found[0].suffix == ".npz" else from_npy(found[0], None, inner)
+
+    if set(splits) <= {UNSPLIT}:
+        return open_split(files, request) if files else None
+    inner = replace(request, split=None)
+    return choose({split: partial(open_split, found, inner) for split, found in splits.items()}, request)
+
+
+def npy_files(folder: Path) -> list[Path]:
+    return [file for file in sorted(folder.glob("*.npy")) if not is_clutter(file.name)]
+
+
+def _parts(file: Path) -> list[str]:
+    return re.findall(r"[a-z]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", file.stem).lower())
+
+
+def _holds_labels(file: Path) -> bool:
+    return any(part in _LABEL_KEYS for part in _parts(file))
+
+
+def _rest(file: Path) -> list[str]:
+    """What its name says besides the role and the split."""
+    return [part for part in _parts(file) if part not in (*_IMAGE_KEYS, *_LABEL_KEYS, *KINDS)]
+
+
+def _load_npy(path: Path) -> Array:
+    with _reading(path):
+        _require_fits(path, path.stat().st_size)
+        with path.open("rb") as file:
+            return np.asarray(np.lib.format.read_array(file, allow_pickle=False))
+
+
+def _require_fits(path: Path, size: int) -> None:
+    require(size <= MOST_BYTES, f"{path} unpacks to {size:,} bytes, and the limit is {MOST_BYTES:,}. Use Parquet.")
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        with np.load(path, allow_pickle=False) as file:
-            splits = _by_split(file.files)
-            chosen = choose_split(splits, split, preferred)
-            images, labels = (
-                next((chosen[key] for key in keys if key in chosen), None) for keys in (_IMAGE_KEYS, _LABEL_KEYS)
-            )
-            images = images or (next(iter(chosen.values())) if len(chosen) == 1 else None)
-            if images is None or (labels is None and len(chosen) > 1):
-                raise EpsballError(f"{path} has the arrays {file.files}. Name two of them 'images' and 'labels'.")
-            size = sum(entry.file_size for entry in file.zip.infolist() if entry.filename[:-4] in (images, labels))
-            require(
-                size <= MOST_BYTES, f"{path} unpacks to {size:,} bytes, and the limit is {MOST_BYTES:,}. Use Parquet."
-            )
-            data = from_arrays(file[images], None if labels is None else file[labels], path)
+        yield
     except EpsballError:
         raise
-    except (OSError, ValueError, TypeError, EOFError, StopIteration, MemoryError, zipfile.BadZipFile) as error:
-        raise EpsballError(f"Cannot read {path} as plain arrays from numpy.savez: {first_line(error)}") from error
-    tested = next((name for name in SPLITS if name != "train" and splits.get(name, chosen) is not chosen), None)
-    return replace(data, test=(lambda: from_npz(path, tested, "test")) if tested else None)
+    except (OSError, ValueError, TypeError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        raise EpsballError(f"Cannot read {path} as plain arrays from numpy: {first_line(error)}") from error
+
+
+def _among(data: Dataset, others: Sequence[Callable[[], Array]]) -> Dataset:
+    """With the labels of the other splits, which are read without their images."""
+    if data.labels is None:
+        return data
+    found: set[Label] = set()
+    for load in others:
+        with suppress(EpsballError):
+            found.update(_classes(labels := load(), len(labels), Path()))
+    data = replace(data, other_labels=lambda: found)
+    return replace(data, label_base=data.known_base())
+
+
+def _find(arrays: dict[str, str], usual: Sequence[str], named: str | None) -> str | None:
+    if named in arrays.values():
+        return named
+    return next((arrays[key] for key in ([named.lower()] if named else usual) if key in arrays), None)
 
 
 def from_arrays(images: Any, labels: Any, path: Path) -> Dataset:
@@ -61,6 +165,7 @@ def from_arrays(images: Any, labels: Any, path: Path) -> Dataset:
 def channels_first(images: Any, what: str, batched: bool) -> torch.Tensor:
     """[N, C, H, W] from either channel order or from none, and as uint8 where that loses nothing."""
     if isinstance(images, np.ndarray):
+        require(images.dtype.kind in "buif", f"{what} are not numbers.")
         images = torch.from_numpy(images.astype(images.dtype.newbyteorder("="), order="C", copy=not batched))
     shape, pixels = tuple(images.shape), (images if batched else images[None]).detach().cpu()
     require(pixels.ndim in (3, 4), f"{what} have shape {shape}, which is not that of pictures. Reshape them.")
@@ -77,11 +182,12 @@ def channels_first(images: Any, what: str, batched: bool) -> torch.Tensor:
     return levels.round_().byte() if whole else pixels.float()  # type: ignore[no-any-return]
 
 
-def _classes(labels: np.ndarray[Any, Any], count: int, path: Path) -> list[Label]:
+def _classes(labels: Array, count: int, path: Path) -> list[Label]:
     if labels.dtype.kind in "US" and labels.size == count:
         return list(labels.astype(str).ravel().tolist())
     if labels.ndim == 2 and labels.shape[1] > 1 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
         labels = labels.argmax(1)  # one-hot
+    require(labels.dtype.kind in "buif", f"There are {count} images in {path}, and {labels.size} labels.")
     return list(
         whole_numbers(labels.astype(float) if labels.dtype.kind in "iub" else labels, count, f"labels in {path}")
     )
@@ -92,6 +198,6 @@ def _by_split(keys: list[str]) -> dict[str, dict[str, str]]:
     splits: dict[str, dict[str, str]] = {}
     for key in keys:
         words = key.lower().split("_")
-        split = next((word for word in words if word in SPLITS), "other")
+        split = next((word for word in words if word in KINDS), UNSPLIT)
         splits.setdefault(split, {})["_".join(word for word in words if word != split)] = key
     return splits

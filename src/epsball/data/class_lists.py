@@ -4,9 +4,11 @@ import ast
 import csv
 import json
 import re
+from itertools import product
 from pathlib import Path
 from typing import Any
 
+from epsball.data.headers import plain
 from epsball.files import read_text
 from epsball.messages import EpsballError, first_line, require
 
@@ -18,13 +20,17 @@ _GAP = r"[\s,;:|=]"
 _NUMBER_FIRST = re.compile(rf"\"?(?P<number>\d{{1,9}})(\.0+)?\"?([.)]|\s+-\s|{_GAP}){_GAP}*(?P<name>.+)")
 _NUMBER_LAST = re.compile(rf"(?P<name>.*[^\s,;:|=]){_GAP}+\"?(?P<number>\d{{1,9}})(\.0+)?\"?")
 _ID_FIRST = re.compile(rf"\"?({WORDNET_ID.pattern})\"?{_GAP}+(.+)")
-_HEADER = re.compile(r"(class(es)?|labels?|names?|category|categories|ids?|index|idx|number|wnid|synsets?)+")
+_NAME_HEADER = re.compile(r"(class(es)?|labels?|names?|category|categories|description)+")
+_NUMBER_HEADER = re.compile(r"(class|label|category)?(id|index|idx|number|no|wnid|synset)")
+_NOT_A_CLASS = re.compile(rf"# .*|```.*|sep=.?|[\s{_SEPARATORS}=-]{{2,}}|")
+_MOST_TITLE_ROWS = 20
 
 
 def read_class_names(path: Path) -> list[str]:
     """A WordNet id that is written before a name becomes its last synonym, so that labels can use either."""
     text = read_text(path, MOST_BYTES, "list of classes").replace("\xa0", " ").strip()
-    structured = text.startswith("{") or re.match(r"\[\s*[\"'\[{]", text)
+    require(bool(text), f"{path} is empty. List the classes in order, one a line.")
+    structured = path.suffix.lower() == ".json" or text.startswith("{") or re.match(r"\[\s*[\"'\[{]", text)
     names = _from_structure(_parsed(text, path), path) if structured else _from_lines(text, path)
     require(bool(names) and all(names), f"{path} has a class with no name. List the classes in order, one a line.")
     return names
@@ -39,7 +45,7 @@ def _parsed(text: str, path: Path) -> Any:
     try:
         return ast.literal_eval(text) if re.match(r"[\[{\s]*[\d']", text) else json.loads(text)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError) as error:
-        raise EpsballError(f"{path} starts like JSON, and is not: {first_line(error)}.") from None
+        raise EpsballError(f"{path} is not JSON: {first_line(error)}.") from None
 
 
 def _from_structure(value: Any, path: Path) -> list[str]:
@@ -65,10 +71,9 @@ def _name(value: Any, path: Path) -> str:
 
 
 def _from_lines(text: str, path: Path) -> list[str]:
-    lines = [line.strip(" " + _SEPARATORS) if len(line.strip()) > 1 else line.strip() for line in text.splitlines()]
-    lines = [line for line in lines if line and not re.match(r"# |sep=.?$", line)]
-    if len(lines) > 1 and _is_header(lines[0]):
-        lines = lines[1:]
+    lines = [line.strip() for line in text.splitlines() if not _NOT_A_CLASS.fullmatch(line.strip())]
+    lines = [line.strip(" " + _SEPARATORS) for line in _below_header(lines, path)]
+    lines = [line for line in lines if line]
     if len(lines) == 1:
         separator = next((mark for mark in _SEPARATORS if mark in lines[0]), " ")
         lines = [cell.strip() for cell in next(csv.reader(lines, delimiter=separator, skipinitialspace=True))]
@@ -81,8 +86,30 @@ def _from_lines(text: str, path: Path) -> list[str]:
     return [_unquoted(line) for line in lines]
 
 
-def _is_header(line: str) -> bool:
-    return _HEADER.fullmatch(re.sub(r"[\W_]", "", line.lower())) is not None
+def _below_header(lines: list[str], path: Path) -> list[str]:
+    """A table with a header is cut down to each class's number or id, and its name."""
+    for at, separator in product(range(len(lines[:_MOST_TITLE_ROWS])), _SEPARATORS + " "):
+        keys = [plain(cell) for cell in lines[at].split(separator)]
+        named = [column for column, key in enumerate(keys) if _NAME_HEADER.fullmatch(key)]
+        known = [column for column, key in enumerate(keys) if column in named or _NUMBER_HEADER.fullmatch(key)]
+        if not named or not (len(known) > 1 or at == 0):
+            continue
+        if separator == " " or sum(map(bool, keys)) == 1:
+            if len(known) == sum(map(bool, keys)):
+                return lines[at + 1 :]
+            continue
+        rows = list(csv.reader(lines[at + 1 :], delimiter=separator, skipinitialspace=True))
+        if rows and len(known) > 1:
+            require(all(len(row) <= len(keys) for row in rows), f"A line of {path} has more cells than the header.")
+            return [_entry([row[column].strip() for column in known if column < len(row)]) for row in rows]
+    return lines
+
+
+def _entry(cells: list[str]) -> str:
+    numbers = [cell for cell in cells if re.fullmatch(r"\d+(\.0+)?", cell)]
+    ids = [cell for cell in cells if WORDNET_ID.fullmatch(cell)]
+    names = [cell for cell in cells if cell not in (*numbers, *ids)]
+    return " ".join([*numbers[:1], *ids[:1], *names[:1]])
 
 
 def _unquoted(text: str) -> str:

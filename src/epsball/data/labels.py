@@ -177,10 +177,8 @@ def _matches(names: Collection[str], known: Sequence[str]) -> dict[str, list[int
         whole[_plain(without_id(description))].append(number)
         for synonym in set(map(_plain, description.split(","))):
             synonyms[synonym].append(number)
-    found = {name: whole.get(_plain(name)) or synonyms.get(_plain(name), []) for name in names}
-    # Classes such as "a" and "A" differ in nothing but their spelling.
-    return {name: [one for one in numbers if known[one] == name] or numbers for name, numbers in found.items()}
+    return {name: whole.get(_plain(name)) or synonyms.get(_plain(name), []) for name in names}
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name)).strip().casefold()
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).replace("\u2019", "'")).strip().casefold()

@@ -1,22 +1,24 @@
 """`dataset`: every way of naming data."""
 
 import os
-from collections.abc import Callable
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from epsball.data.arrays import from_npz
+from epsball.data import tables
+from epsball.data.arrays import from_array_folder, from_npy, from_npz
 from epsball.data.dataset import Dataset, from_tensors, whole_numbers
 from epsball.data.decoding import SUFFIXES
-from epsball.data.folders import from_files, from_folder, subfolders
-from epsball.data.parquet import from_parquet, parquet_files
+from epsball.data.folders import from_files, holds_images
+from epsball.data.layouts import listed_image, open_folder
+from epsball.data.parquet import from_parquet_files, holds_pictures
 from epsball.data.remote import from_archive, from_remote, is_remote
-from epsball.data.splits import SPLITS, by_split, choose_split, is_split
+from epsball.data.request import Request
 from epsball.data.streams import from_stream, is_stream
-from epsball.data.tables import find_table, from_table
 from epsball.messages import require
+
+NO_TABLE = "none"
 
 
 def dataset(
@@ -28,31 +30,44 @@ def dataset(
     skip: int = 0,
     limit: int | None = None,
     training: bool = False,
+    image_column: str | int | None = None,
+    label_column: str | int | None = None,
+    split_column: str | int | None = None,
 ) -> Dataset:
     """Images and labels for any call, read from disk as they are needed.
 
     `images` is a tensor, a torch Dataset or DataLoader, a list of pictures or paths, an image file, a folder of images
-    or of class folders, a folder with a label table, Parquet, .npz, a Hub data set, or "cifar10", "cifar100" or
-    "mnist". `labels` is a table's path or one class number per image. `label_base` says whether numbers count from
-    0 or 1; for a table, the model settles that by default. `split` picks among Parquet files or sub-folders;
-    the default is the test split, or with `training`, the training split.
+    or of class folders, a folder with a label table, Parquet, .npz, .npy, a Hub data set, or "cifar10", "cifar100" or
+    "mnist". `labels` is a table's path, one class number per image, or "none" to read no label file. `label_base` says
+    whether numbers count from 0 or 1; for a table, the model settles that by default. `split` defaults to the test
+    split, or with `training` to the training split. `skip` and `limit` take a range that keeps the mix of classes.
+    A table's columns are found from what they hold, unless they are given by header or by number from 1.
     """
     require(label_base in (None, 0, 1), f"--label-base is 0 or 1, not {label_base}.")
     table = Path(labels).expanduser() if isinstance(labels, str | PathLike) else None
-    preferred = "train" if training else "test"
+    is_given = labels is not None and table is None
+    declined = table is not None and str(table).lower() == NO_TABLE
+    table = None if declined else table
+    columns = [None if name is None else str(name) for name in (image_column, label_column, split_column)]
+    request = Request(split, training, columns[0], columns[1], columns[2], not declined)
     if isinstance(images, str | PathLike) and not is_remote(images):
-        data = _from_path(Path(images).expanduser(), table, split, preferred)
+        data = _from_path(Path(images).expanduser(), table, request)
     elif isinstance(images, str):
         require(table is None, f"There is no file or folder at {images}.")
-        data = from_remote(images, split, preferred)
+        data = from_remote(images, request)
     else:
         require(table is None, "A label table names image files. Give tensors one class number per image.")
-        if labels is None and is_stream(images) and not _is_paths(images):
+        if not is_given and is_stream(images) and not _is_paths(images):
             return replace(from_stream(images, skip, limit), label_base=label_base or 0)
         data = _from_memory(images)
-    if labels is not None and table is None:
+    if is_given:
         given = dict(zip(data.rows, whole_numbers(labels, len(data), "labels"), strict=True))
-        data = replace(data, labels=[given.get(row, 0) for row in range(len(data.names))], label_base=0)
+        numbers = [given.get(row, 0) for row in range(len(data.names))]
+        data = replace(data, labels=numbers, label_base=0, other_labels=tuple)
+    require(
+        data.labels is not None or label_column is None or split is not None,
+        f"No table beside the images has the column {label_column!r}. Give the table with --labels.",
+    )
     if label_base is not None:
         data = _counting_from(data, label_base)
     return data.subset(skip, limit)
@@ -80,45 +95,21 @@ def _from_memory(images: Any) -> Dataset:
     return from_stream(images) if is_stream(images) else from_tensors(images)
 
 
-def _from_path(path: Path, table: Path | None, split: str | None, preferred: str) -> Dataset:
+def _from_path(path: Path, table: Path | None, request: Request) -> Dataset:
     require(os.path.exists(path), f"There is no file or folder at {path}.")
-    if table is None and (official := from_archive(path, split, preferred)) is not None:
+    if table is None and (official := from_archive(path, request)) is not None:
         return official
-    if path.is_file():
-        if path.suffix.lower() in (".csv", ".tsv"):
-            return _from_path(path.parent, path, split, preferred)
-        require(
-            table is None or path.suffix.lower() in SUFFIXES, f"A label table names image files, and {path} is none."
-        )
-        if path.suffix.lower() == ".npz":
-            return from_npz(path, split, preferred)
-        if path.suffix.lower() == ".parquet":
-            return from_parquet([path])
-        return from_files(path.parent, [path.name]) if table is None else _listed_image(path, table)
-    if table is None and (files := parquet_files(path)):
-        return _from_split(by_split(files, split), split, preferred, from_parquet)
-    if table := table or find_table(path):
-        data = from_table(table, path)
-        parts = by_split([Path(name) for name in data.names], split, by_folder=True)
-        if split is None and not is_split(parts):
-            return data
-        rows = {Path(name): row for row, name in enumerate(data.names)}
-        return _from_split(parts, split, preferred, lambda names: replace(data, rows=[rows[name] for name in names]))
-    folders = {entry.name.lower(): [entry] for entry in subfolders(path)}
-    if split is not None or is_split(folders):
-        return _from_split(folders, split, preferred, lambda found: _from_path(found[0], None, None, preferred))
-    return from_folder(path)
-
-
-def _listed_image(path: Path, table: Path) -> Dataset:
-    data = from_table(table, path.parent)
-    require(path.name in data.names, f"{table} does not list {path.name}.")
-    return replace(data, rows=[data.names.index(path.name)])
-
-
-def _from_split(
-    splits: dict[str, list[Path]], wanted: str | None, preferred: str, open_: Callable[[list[Path]], Dataset]
-) -> Dataset:
-    chosen = choose_split(splits, wanted, preferred)
-    others = [splits[name] for name in SPLITS if name in splits and name != "train" and splits[name] is not chosen]
-    return replace(open_(chosen), test=(lambda: open_(others[0])) if others else None)
+    if path.is_dir():
+        arrays = from_array_folder(path, request) if table is None and not holds_images(path) else None
+        return open_folder(path, table, request) if arrays is None else arrays
+    suffix = path.suffix.lower()
+    if suffix == ".npy":
+        return from_npy(path, table, request)
+    if suffix in tables.SUFFIXES and not (suffix == ".parquet" and holds_pictures(path)):
+        return open_folder(path.parent, path, request)
+    require(table is None or suffix in SUFFIXES, f"A label table names image files, and {path} is none.")
+    if suffix == ".npz":
+        return from_npz(path, request)
+    if suffix == ".parquet":
+        return from_parquet_files([path], request)
+    return from_files(path.parent, [path.name]) if table is None else listed_image(path, table, request)

@@ -1,163 +1,170 @@
-"""Label tables, as spreadsheets and editors save them."""
+"""Tables of text cells, as spreadsheets, editors and scripts save them."""
 
 import csv
 import io
 import re
-import unicodedata
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
 from itertools import islice
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+from typing import Any
 
-from epsball.data.dataset import Dataset, Label
-from epsball.data.folders import from_files, image_names, is_clutter
+from epsball.data import headers
+from epsball.data.file_names import is_file_name
+from epsball.data.records import json_records, parquet_records
 from epsball.files import read_text
-from epsball.messages import EpsballError, note, require, some_of
+from epsball.messages import EpsballError, some_of
 
-# In order of preference, compared in lower case and without punctuation.
-_IMAGE_HEADERS = (
-    "filename",
-    "filepath",
-    "file",
-    "imagepath",
-    "path",
-    "imagename",
-    "imageid",
-    "image",
-    "img",
-    "id",
-    "name",
-)
-_LABEL_HEADERS = (
-    "truelabel",
-    "label",
-    "labels",
-    "trueclass",
-    "class",
-    "classid",
-    "classname",
-    "category",
-    "target",
-    "y",
-)
-_TARGET_HEADERS = ("targetclass", "targetlabel", "targetedlabel", "target")
 MOST_BYTES = 2**27
 """About two million rows."""
 
-_SEPARATORS = ",;\t|"
+TEXT = (".csv", ".tsv", ".txt", ".lst")
+JSON = (".json", ".jsonl", ".ndjson")
+UNREAD = {
+    **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods", ".numbers"), "is a spreadsheet. Save it as 'CSV UTF-8'."),
+    **dict.fromkeys(
+        (".mat", ".npy", ".pkl", ".h5"),
+        "does not say which image each label is for. Write a CSV file with the columns 'filename,label' from it.",
+    ),
+}
+"""Files that may hold labels, and what to do about them."""
+SUFFIXES = (*TEXT, *JSON, ".parquet", *UNREAD)
+
+_SEPARATORS = "\t;|,"
 _MOST_TITLE_ROWS = 20
+_HEAD_ROWS = 200
 
 Row = tuple[int, list[str]]
+"""A line's or record's number, and its cells."""
 
 
-def find_table(folder: Path) -> Path | None:
-    tables = sorted(p for p in folder.iterdir() if p.suffix.lower() in (".csv", ".tsv") and not is_clutter(p.name))
-    require(
-        len(tables) < 2, f"{folder} holds several tables: {some_of(t.name for t in tables)}. Choose one with --labels."
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    header: list[str] | None
+    body: Callable[[], Iterator[Row]]
+    """Parsed on demand, since a table beside the images may be large and about something else."""
+    unit: str = "Line"
+
+    @cached_property
+    def head(self) -> list[Row]:
+        return list(islice(self.body(), _HEAD_ROWS))
+
+    @cached_property
+    def keys(self) -> list[str]:
+        """For each column its plain header, which is empty if there is none."""
+        if self.header is not None:
+            return [headers.plain(cell) for cell in self.header]
+        return [""] * max((len(cells) for _, cells in self.head), default=0)
+
+    def title(self, column: int) -> str:
+        return repr(self.header[column]) if self.header and self.header[column] else str(column + 1)
+
+    def place(self, line: int) -> str:
+        return f"{self.unit} {line} of {self.path}"
+
+    def describe(self) -> str:
+        if self.header is not None:
+            return f"Its columns are {some_of(self.header, 30)}"
+        return f"It has no header, and its first row is {some_of(self.head[0][1], 10)}" if self.head else "It is empty"
+
+
+def cell(cells: list[str], column: int) -> str:
+    return cells[column] if column < len(cells) else ""
+
+
+def read_table(path: Path, named: Collection[str] = ()) -> Table:
+    """`named` are headers that the user has mentioned."""
+    suffix = path.suffix.lower()
+    if suffix in UNREAD:
+        raise EpsballError(f"{path} {UNREAD[suffix]}")
+    if suffix == ".parquet":
+        return from_records(path, parquet_records(path))
+    text = read_text(path, MOST_BYTES, "label table")
+    if suffix in JSON:
+        return from_records(path, json_records(text, path))
+    separator = _separator(text, path)
+    start = list(islice(_rows(text, separator, path), _MOST_TITLE_ROWS + 1))
+    at = _header_row([cells for _, cells in start], named)
+    if at is None:
+        return Table(path, None, partial(_rows, text, separator, path))
+    return Table(path, start[at][1], lambda: islice(_rows(text, separator, path), at + 1, None))
+
+
+def from_records(path: Path, records: list[dict[str, Any]] | list[list[Any]]) -> Table:
+    header = list(dict.fromkeys(key for record in records if isinstance(record, dict) for key in record))
+
+    def body() -> Iterator[Row]:
+        for number, record in enumerate(records, 1):
+            values = [record.get(key) for key in header] if isinstance(record, dict) else record
+            yield number, [as_text(value) for value in values]
+
+    return Table(path, header or None, body, "Record")
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, list) and len(value) == 1:
+        return as_text(value[0])
+    return "" if value is None or value != value else str(value).strip()  # pandas writes a gap as NaN
+
+
+def _separator(text: str, path: Path) -> str:
+    """The one that splits the most lines, or else a space."""
+    lines = [line for line in text[:100_000].splitlines() if line.strip()][:_HEAD_ROWS]
+    unquoted = [re.sub(r'"[^"]*"', "", line) for line in lines]
+    counts = {separator: sum(separator in line for line in unquoted) for separator in _SEPARATORS}
+    best = max(counts, key=counts.__getitem__)
+    spaced = path.suffix.lower() != ".csv" and 2 * counts[best] < sum(" " in line.strip() for line in lines)
+    return " " if spaced or not counts[best] else best
+
+
+def _rows(text: str, separator: str, path: Path) -> Iterator[Row]:
+    lines = (re.sub(r"[\t\xa0]", " ", line) for line in io.StringIO(text)) if separator == " " else io.StringIO(text)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    try:
+        for written in reader:
+            cells = [one.strip() for one in written]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                yield reader.line_num, _rejoined(cells) if separator == " " else cells
+    except csv.Error as error:
+        raise EpsballError(f"Line {reader.line_num} of {path} is not CSV: {error}.") from error
+
+
+def _rejoined(cells: list[str]) -> list[str]:
+    """A file's name and a class's name may have spaces of their own."""
+    end = next((at + 1 for at, text in enumerate(cells[:-1]) if is_file_name(text)), 0)
+    if not end or (end > 1 and cells[0].isdecimal()):
+        return cells
+    rest = cells[end:]
+    return [" ".join(cells[:end]), *([" ".join(rest)] if not any(map(_is_number, rest)) else rest)]
+
+
+def _header_row(rows: list[list[str]], named: Collection[str]) -> int | None:
+    known = {*headers.IMAGE, *headers.LABEL, *map(headers.plain, named)} - {"y"}
+    first_image = next((at for at, cells in enumerate(rows) if any(map(is_file_name, cells))), len(rows))
+    candidates = [at for at in range(first_image) if sum(map(bool, rows[at])) > 1]
+
+    def familiar(at: int) -> int:
+        return sum(key in known and not key.isdecimal() for key in map(headers.plain, rows[at]))
+
+    if candidates and familiar(best := max(candidates, key=familiar)):
+        return best
+    # Otherwise it is the last row of words above the names and numbers.
+    first_value = next((at for at in range(1, first_image) if _has_digits(rows[at][0]) and len(rows[at]) > 1), None)
+    above = [at for at in candidates if at < (first_value or first_image) < len(rows)]
+    return (
+        above[-1]
+        if above and not any(map(_is_number, rows[above[-1]])) and not _has_digits(rows[above[-1]][0])
+        else None
     )
-    return tables[0] if tables else None
 
 
-def from_table(table: Path, folder: Path) -> Dataset:
-    """The table's images in the table's order. Rows whose image is not in the folder are counted and left out."""
-    (image, label, target), rows = _read(table)
-    names = image_names(folder)
-    files = _index(names)
-    found: dict[str, tuple[Label, Label]] = {}
-    absent = []
-    for line, cells in rows:
-        written, text, aim = (cells[at] if at is not None and at < len(cells) else "" for at in (image, label, target))
-        place = f"Line {line} of {table}"
-        require(len(written) < 5000, f"{place} has a name of {len(written):,} characters. Check its quotes.")
-        matches = _matches(written, files)
-        require(len(matches) < 2, f"{place} could mean any of {some_of(matches)}. Write the file's full path.")
-        if not matches:
-            absent.append(written)
-            continue
-        require(bool(text), f"{place} has no label for {written!r}.")
-        entry = (_label(text), _label(aim))
-        require(found.setdefault(matches[0], entry)[0] == entry[0], f"{place} gives {written!r} a second label.")
-    require(bool(found), f"No image that {table} lists, such as {some_of(absent, 2)}, is in {folder}.")
-    if absent:
-        note(f"{len(absent)} rows of {table.name} name no image in the folder, such as {some_of(absent, 2)}.")
-    if unlisted := [name for name in names if name not in found]:
-        note(f"{len(unlisted)} images are not in {table.name} and are left out, such as {some_of(unlisted, 2)}.")
-    labels, targets = zip(*found.values(), strict=True)
-    data = from_files(folder, list(found), labels)
-    # A folder that holds every image, such as images/, is no part of their names.
-    top = data.names[0].partition("/")[0] + "/"
-    short = [name.removeprefix(top) for name in found] if all(name.startswith(top) for name in found) else data.names
-    return replace(data, names=short, targets=None if "" in targets else targets, label_base=0 if 0 in labels else None)
+def _has_digits(text: str) -> bool:
+    return any(map(str.isdecimal, text))
 
 
-def _read(table: Path) -> tuple[tuple[int, int, int | None], list[Row]]:
-    """The image, label and target columns, and the rows below the header with their line numbers."""
-    spreadsheet = table.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers")
-    require(not spreadsheet, f"{table} is a spreadsheet. Save it as 'CSV UTF-8'.")
-    text = read_text(table, MOST_BYTES, "label table")
-    for separator in _SEPARATORS:
-        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-        rows = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader if "".join(cells).strip())
-        try:
-            for _, cells in islice(rows, _MOST_TITLE_ROWS):
-                headers = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
-                image, label, target = (
-                    _column(headers, known) for known in (_IMAGE_HEADERS, _LABEL_HEADERS, _TARGET_HEADERS)
-                )
-                if image is None or label is None:
-                    continue
-                require(headers.count(headers[label]) == 1, f"{table} has two columns called {cells[label]!r}.")
-                body = list(rows)
-                wide = next((line for line, row in body if "".join(row[len(cells) :])), None)
-                require(
-                    wide is None, f"Line {wide} of {table} has more cells than the header. Quote any {separator!r}."
-                )
-                return (image, label, None if target == label else target), body
-        except csv.Error as error:
-            raise EpsballError(f"Line {reader.line_num} of {table} is not CSV: {error}.") from error
-    raise EpsballError(f"{table} needs a header row with an image column and a label column, such as 'filename,label'.")
-
-
-def _column(headers: list[str], known: Sequence[str]) -> int | None:
-    return next((headers.index(name) for name in known if name in headers), None)
-
-
-def _label(text: str) -> Label:
-    """Spreadsheets may write the number 12 as 12.0, 12,00 or 1.2E+01."""
-    if re.fullmatch(r"[+-]?\d{1,15}([.,]\d{1,2}|\.0+|([.,]\d+)?[eE][+-]?\d\d?)?", text):
-        number = float(text.replace(",", "."))
-        return int(number) if number.is_integer() else text
-    return text
-
-
-def _plain(name: str) -> str:
-    """macOS decomposes accents in file names, and Windows ignores case and writes backslashes."""
-    return unicodedata.normalize("NFKC", name).replace("\\", "/").casefold()
-
-
-def _index(names: Sequence[str]) -> dict[str, list[str]]:
-    """Files by every way of writing them: each tail of their path, with and without the suffix."""
-    files = defaultdict(list)
-    for name in names:
-        parts = _plain(name).split("/")
-        for tail in ("/".join(parts[start:]) for start in range(len(parts))):
-            files[tail].append(name)
-            files[tail.rpartition(".")[0]].append(name)
-        if (stem := parts[-1].rpartition(".")[0]).isdecimal():
-            files[f"\0{int(stem)}"].append(name)
-    return files
-
-
-def _matches(written: str, files: dict[str, list[str]]) -> list[str]:
-    path = PurePosixPath(_plain(written))
-    if matches := files.get(str(path)):
-        return [written] if written in matches else matches
-    if isinstance(number := _label(written), int):  # a spreadsheet drops an id's leading zeros
-        return files.get(f"\0{number}", [])
-    # The path may start outside the folder, as an absolute one does; it must then end in a file's whole name.
-    for tail in ("/".join(path.parts[start:]) for start in range(1, len(path.parts))):
-        if matches := [name for name in files.get(tail, []) if _plain(name) == tail]:
-            return matches
-    # An attack's output is PNG whatever its input was, and is scored with the input's table.
-    return [name for name in files.get(str(path).rpartition(".")[0], []) if name.endswith(".png")]
+def _is_number(text: str) -> bool:
+    return re.fullmatch(r"[+-]?[\d.,]+([eE][+-]?\d+)?", text) is not None

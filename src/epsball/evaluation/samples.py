@@ -49,6 +49,8 @@ class Samples:
             return classifier.predict(classifier.place(data.read(rows, framing)))
 
         names = model.class_names
+        if names is not None and len(names) == 1 and classifier.classes == 2 and _has_one_logit(classifier):
+            names = (f"not {names[0]}", names[0])
         if names is not None and len(names) != classifier.classes:
             raise EpsballError(
                 f"{model.name} has {classifier.classes} classes, but {len(names)} class names: {some_of(names, 3)}. "
@@ -111,3 +113,8 @@ class Samples:
         if from_files and not settings.allow_low_accuracy:
             raise EpsballError(f"{problem} To go on anyway, give --allow-low-accuracy.")
         warn(problem)
+
+
+def _has_one_logit(classifier: Classifier) -> bool:
+    with torch.no_grad():
+        return bool(classifier.model(classifier.place(classifier.example[:1])).numel() == 1)

@@ -10,7 +10,7 @@ import torch
 
 from epsball.data.class_lists import read_class_names
 from epsball.data.dataset import Dataset
-from epsball.data.opening import dataset
+from epsball.data.opening import NO_TABLE, dataset
 from epsball.data.remote import is_remote
 from epsball.messages import Unavailable, require
 from epsball.models.loading import load
@@ -71,8 +71,8 @@ class Resources:
         chosen = {name: cell.options[name] for name in ("split", "skip", "limit") if name in cell.options}
         return dataset(
             self._place(entry),
-            entry.labels and self.path(entry.labels),
-            label_base=entry.label_base,
+            self.path(entry.labels) if entry.labels and entry.labels.lower() != NO_TABLE else entry.labels,
+            **entry.model_dump(include={"label_base", "image_column", "label_column", "split_column"}),
             training=cell.kind in ("train", "heads") and key != "test",
             **(chosen if key == "data" else {}),
         )

@@ -36,6 +36,9 @@ class DataEntry(Section):
     """In place of a path: what the user must supply."""
     labels: str | None = None
     label_base: Literal[0, 1] | None = None
+    image_column: Amount | None = None
+    label_column: Amount | None = None
+    split_column: Amount | None = None
 
 
 class ModelEntry(Section):

@@ -1,0 +1,123 @@
+"""How a folder's splits, classes and label files fit together."""
+
+import os
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+from epsball.data.class_lists import WORDNET_ID
+from epsball.data.dataset import Dataset
+from epsball.data.folders import from_files, from_folder, holds_images, image_names, loose_images, subfolders
+from epsball.data.label_files import LabelFiles, find_label_files, find_label_files_above
+from epsball.data.parquet import from_parquet_folder
+from epsball.data.request import Request
+from epsball.data.sources import Files
+from epsball.data.splits import UNSPLIT, Opener, choose, choose_if_any, kind_of, names_no_class, split_folders
+from epsball.messages import EpsballError, unknown
+
+_NO_CLASS = ("unknown", "unlabeled", "unlabelled")
+
+
+def open_folder(folder: Path, table: Path | None, request: Request) -> Dataset:
+    if table is not None:
+        return choose(_listed_splits(LabelFiles(folder, [table], request, chosen=True), _splits(folder)), request)
+    data = _open(folder, request)
+    labelled = None if data.labels is not None or request.split else _labelled_from_above(folder, request)
+    return data if labelled is None else labelled
+
+
+def listed_image(path: Path, table: Path, request: Request) -> Dataset:
+    for opener in _listed_splits(LabelFiles(path.parent, [table], request, chosen=True), []).values():
+        if (data := opener()) is not None and path.name in data.names:
+            return replace(data, rows=[data.names.index(path.name)])
+    raise EpsballError(f"{table} does not list {path.name}.")
+
+
+def _open(folder: Path, request: Request) -> Dataset:
+    if (packed := from_parquet_folder(folder, request)) is not None:
+        return packed
+    files = LabelFiles(folder, find_label_files(folder) if request.reads_label_files else [], request)
+    places = _splits(folder)
+    tabled = _listed_splits(files, places)
+    wanted = [entry for entry in subfolders(folder) if entry.name.lower() == (request.split or "").lower()]
+    openers = dict(tabled)
+    for place in [*places, *wanted]:
+        name = place.name.lower()
+        listing = openers.pop(kind_of(name) or name, None) if name not in tabled else None
+        openers[name] = partial(_open_split, place, tabled.get(name, listing), files, request)
+    data = choose_if_any(openers, request)
+    if data is None and (inner := _wrapped(folder)) is not None:
+        data = _open(inner, request)
+        data = from_files(folder, image_names(folder)) if data.labels is None and not request.split else data
+    if data is None and request.split is None:
+        data = from_folder(folder)
+    files.account_for(data)
+    if data is None:
+        raise unknown("split", request.split, [name for name in openers if name != UNSPLIT])
+    return data
+
+
+def _listed_splits(files: LabelFiles, places: list[Path]) -> dict[str, Opener]:
+    openers: dict[str, Opener] = {name: partial(replace, data) for name, data in files.shared().items()}
+    for kind in sorted(files.kinds):
+        own = [place for place in places if kind_of(place.name) == kind]
+        shared = next((openers.pop(name) for name in list(openers) if kind_of(name) == kind), None)
+        openers[kind] = partial(_listed_split, files, kind, own, shared)
+    return openers
+
+
+def _listed_split(files: LabelFiles, kind: str, places: list[Path], shared: Opener | None) -> Dataset | None:
+    data = files.of_split(kind, places)
+    return shared() if data is None and shared else data
+
+
+def _open_split(place: Path, listing: Opener | None, files: LabelFiles, request: Request) -> Dataset:
+    data = listing() if listing else None
+    if data is None or data.labels is None:
+        data = _open(place, replace(request, split=None))
+        files.account_for(data, kind_of(place.name) or place.name)
+    return data
+
+
+def _splits(folder: Path) -> list[Path]:
+    entries = subfolders(folder)
+    if not any(kind_of(entry.name) for entry in entries):
+        return []
+    return [folder / name for name in split_folders([entry.name for entry in entries if holds_images(entry)])]
+
+
+def _wrapped(folder: Path) -> Path | None:
+    """The one folder inside, unless it is a class. Archives unpack to such as seg_train/seg_train and Images/00001."""
+    inside = list(islice(filter(holds_images, subfolders(folder)), 2))
+    if len(inside) != 1 or loose_images(folder):
+        return None
+    inner = inside[0]
+    if names_no_class(inner.name) or inner.name == folder.name or inner.name.lower() in _NO_CLASS:
+        return inner
+    is_class = inner.name.isdecimal() or WORDNET_ID.fullmatch(inner.name)
+    return inner if not is_class and (find_label_files(inner) or not loose_images(inner)) else None
+
+
+def _labelled_from_above(folder: Path, request: Request) -> Dataset | None:
+    """The labels of a folder such as images/ or val/ usually lie beside it."""
+    folder = Path(os.path.abspath(folder))  # noqa: PTH100
+    kind = kind_of(folder.name)
+    if not request.reads_label_files or not (kind or names_no_class(folder.name)):
+        return None
+    paths = find_label_files_above(folder)
+    # A table for all the splits is matched with all of them, since each may have its own 1.png.
+    neighbours = {folder, *(_splits(folder.parent) if kind and paths else ())}
+    files = LabelFiles(folder.parent, paths, request, scope=sorted(neighbours))
+    openers = _listed_splits(files, [folder])
+    if kind:
+        openers = {name: opener for name, opener in openers.items() if kind_of(name) == kind or name == UNSPLIT}
+    data = choose_if_any(openers, request)
+    if data is None or data.labels is None or not _lies_in(data, folder):
+        files.account_for(None, kind)
+        return None
+    return replace(data, path=folder)
+
+
+def _lies_in(data: Dataset, folder: Path) -> bool:
+    return isinstance(data.source, Files) and all(data.source.paths[row].is_relative_to(folder) for row in data.rows)
