@@ -187,6 +187,7 @@ def test_other_code_in_forward_is_another_training_job(tmp_path, change):
     class Network(nn.Module):
         def __init__(self, change=None):
             super().__init__()
+            torch.manual_seed(0)
             self.layers, self.change = toys.untrained(), change
             self.gain = torch.tensor([2.0 if change == "constant" else 1.0])
 
