@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pytest
+import timm
 import torch
 import toys
 from torch import nn
@@ -167,6 +168,12 @@ def test_verdicts_hold_for_each_image_alone(kind):
     assert result.success.any()
     assert torch.equal(result.success, alone(result.images) != labels)
     torch.testing.assert_close(dict(network.named_buffers()), before, rtol=0, atol=0)
+
+
+def test_standardised_weights_are_not_taken_for_batch_statistics():
+    network = toys.cnn()
+    network[1] = toys.randomised(timm.layers.StdConv2d(3, 8, 3))
+    assert not eb.attack(network, IMAGES, None, "fgsm").warnings
 
 
 def test_different_images_get_different_draws():

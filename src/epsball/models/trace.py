@@ -74,8 +74,9 @@ class Trace(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name != "__get__":  # reading a shape or a device
             self.operations.append((name, *plain))
-        is_dynamically_quantised = name.endswith("_dynamic")
-        self.uses_batch_statistics |= is_dynamically_quantised or (func is F.batch_norm and kwargs["training"])
+        if func is F.batch_norm and kwargs["training"]:
+            self.uses_batch_statistics |= args[0].ndim != 3  # timm standardises weights so, as [1, channels, values]
+        self.uses_batch_statistics |= name.endswith("_dynamic")  # int8 with a scale for each batch
         self.activations += activation_of(func, args, kwargs) is not None
         fused = func in (F.scaled_dot_product_attention, F.multi_head_attention_forward)
         self.attentions += fused or is_attention_softmax(func, result)
