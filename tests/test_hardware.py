@@ -60,7 +60,7 @@ def test_muon_in_fp32_takes_the_steps_and_the_state_of_torchs(shape):
     theirs = torch.optim.Muon([expected], 0.1, 0.5, momentum=0.9)
     ours = _Fp32Muon([weight])
     ours.load_state_dict(theirs.state_dict())
-    with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):
+    with mock.patch("torch.Tensor.bfloat16", torch.Tensor.clone), mock.patch("torch.bfloat16", torch.float32):
         for expected.grad in gradients:
             weight.grad = expected.grad
             theirs.step()
