@@ -33,9 +33,8 @@ def generate(generator, count, out, **options):
 
 def save_pipeline(folder, scheduler, pipeline=diffusers.DDPMPipeline, **changes):
     torch.manual_seed(0)
-    pipeline(
-        diffusers.UNet2DModel.from_config(toys.unet().config, sample_size=16, **changes), scheduler
-    ).save_pretrained(folder)
+    unet = diffusers.UNet2DModel.from_config(toys.unet().config, sample_size=16, **changes)
+    pipeline(unet, scheduler).save_pretrained(folder)
     return str(folder)
 
 

@@ -90,6 +90,20 @@ def test_a_moved_project_still_opens(own, tmp_path):
     assert eb.load(own.rename(tmp_path / "moved"))(torch.zeros(1, 3, 2, 2)).shape == (1, 3)
 
 
+def test_a_package_beside_the_file_is_checked_as_well(own, tmp_path):
+    (own / "parts_of_the_net").mkdir()
+    (part := own / "parts_of_the_net" / "stem.py").touch()
+    (own / "sizes_of_the_net.py").write_text("import parts_of_the_net.stem\nCLASSES = 3\n")
+    eb.load(f"{own}/net.py:net")
+    imported = sys.modules["parts_of_the_net.stem"]
+    eb.load(own)
+    assert sys.modules["parts_of_the_net.stem"] is imported
+    leave_a_mark(part, tmp_path / "ran")
+    with pytest.raises(eb.EpsballError, match=r"stem\.py"):
+        eb.load(own)
+    assert not (tmp_path / "ran").exists()
+
+
 def test_two_projects_do_not_share_a_neighbour(tmp_path):
     models = [eb.load(f"{write_project(tmp_path / str(classes), classes)}/net.py:net") for classes in (4, 5)]
     assert [model(torch.zeros(1, 3, 2, 2)).shape[1] for model in models] == [4, 5]

@@ -1,7 +1,9 @@
 """Weights load however a training script saved them, and otherwise the error says why."""
 
+import argparse
 import copy
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -32,6 +34,7 @@ SAVED = {
     "an average under another key": {"G_ema": OTHER, "G": RIGHT, "opt": {"state": {0: RIGHT}}, "best": torch.ones(1)},
     "an averaged model": under("module.") | {"n_averaged": torch.tensor(3)},
     "numpy beside them": {"model": RIGHT, "history": np.arange(3.0), "random": np.random.get_state(), "a": np.True_},
+    "options beside them": {"net": RIGHT, "args": argparse.Namespace(data=Path("data"), lr=np.float32(0.1))},
     "numpy weights": {name: value.numpy() for name, value in RIGHT.items()},
 }
 

@@ -17,8 +17,8 @@ from epsball.messages import EpsballError, first_line, unknown
 
 _named: set[Path] = set()
 """The records of this process, which stand even if no folder can be written."""
-_neighbours: set[str] = set()
-"""The modules that users' files have imported from beside themselves."""
+_neighbours: dict[str, tuple[Path, bytes]] = {}
+"""The modules that users' files have imported from beside themselves, with the place and hash of each."""
 
 
 class NotNamed(EpsballError):
@@ -63,19 +63,15 @@ class _Imports:
         self.named = named
         self._path = path
         self._folder = path.resolve().parent
-        self._identity = name.encode() + hashlib.sha256(path.read_bytes()).digest()
+        self._identity = name.encode() + _contents(path)
         self._installed = {Path(entry).resolve() for entry in sys.path} - {self._folder}
 
     @contextmanager
     def watched(self) -> Iterator[None]:
         self._admit("", self._path)
-        while _neighbours:  # another folder may have a module of the same name, and this one may have been edited
-            sys.modules.pop(_neighbours.pop(), None)
-        for module in list(sys.modules.values()) if self.named else ():
-            spec = getattr(module, "__dict__", {}).get("__spec__")
-            if spec and spec.has_location and spec.origin.startswith(str(self._folder)) and self._is_neighbour(spec):
-                with suppress(OSError):  # imported earlier, so find_spec will not see it
-                    self._admit(spec.name, Path(spec.origin))
+        self._forget_stale_neighbours()
+        if self.named:
+            self._admit_those_imported_earlier()
         sys.path.insert(0, str(self._folder))
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
         try:
@@ -86,24 +82,47 @@ class _Imports:
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path)
-        if spec is None or spec.origin is None or not self._is_neighbour(spec):
+        if spec is None or not self._is_neighbour(spec):
             return None
-        self._admit(name, Path(spec.origin))
+        if spec.origin is not None:  # a package with no __init__.py has nothing to run
+            self._admit(name, _place(spec))
         if isinstance(spec.loader, SourceFileLoader):
-            spec.loader = _FromSource(name, spec.origin)
-            if name.partition(".")[0] in _neighbours or "." not in name:
-                _neighbours.add(name)
+            spec.loader = _FromSource(name, str(spec.origin))
+        if "." not in name or name.partition(".")[0] in _neighbours:
+            _neighbours[name] = _place(spec), _contents(_place(spec))
         return spec
 
     def _is_neighbour(self, spec: ModuleSpec) -> bool:
-        parents = Path(spec.origin or "").parents
-        depth = spec.name.count(".") + (spec.submodule_search_locations is not None)
-        return depth >= len(parents) or parents[depth].resolve() not in self._installed
+        root = _place(spec).parent
+        is_package_file = spec.origin is not None and spec.submodule_search_locations is not None
+        for _ in range(spec.name.count(".") + is_package_file):
+            root = root.parent
+        # A library that is installed for editing is off the path too, but its package was not found through here.
+        ours = "." not in spec.name or spec.name.partition(".")[0] in _neighbours
+        return root == self._folder or (ours and root.resolve() not in self._installed)
+
+    def _forget_stale_neighbours(self) -> None:
+        """Python would hand out the cached module, though it has been edited, or is another folder's of that name."""
+        for name, (place, contents) in _neighbours.items():
+            here = None if "." in name else PathFinder.find_spec(name, [str(self._folder)])
+            if _contents(place) != contents or (here is not None and _place(here) != place):
+                while _neighbours:
+                    sys.modules.pop(_neighbours.popitem()[0], None)
+                return
+
+    def _admit_those_imported_earlier(self) -> None:
+        """The file may import them as well, and find_spec will not hear of it."""
+        for module in list(sys.modules.values()):
+            spec = getattr(module, "__dict__", {}).get("__spec__")
+            if isinstance(spec, ModuleSpec) and spec.has_location:
+                nearby = str(spec.origin).startswith(str(self._folder)) and self._is_neighbour(spec)
+                if nearby or spec.name in _neighbours:
+                    self._admit(spec.name, _place(spec))
 
     def _admit(self, module: str, path: Path) -> None:
         """Records a file that the user has named, or checks that it is on record."""
-        content = hashlib.sha256(path.read_bytes()).digest() if path.is_file() else os.urandom(32)
-        key = hashlib.sha256(self._identity + content + module.encode()).hexdigest()
+        contents = _contents(path) or os.urandom(32)  # what cannot be read, as in a zip file, never matches
+        key = hashlib.sha256(self._identity + contents + module.encode()).hexdigest()
         records = [folder / key for folder in _record_folders()]
         if any(record in _named or _is_own(record) for record in records):
             return
@@ -115,6 +134,15 @@ class _Imports:
                 record.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 record.touch()
                 return
+
+
+def _place(spec: ModuleSpec) -> Path:
+    return Path(spec.origin or next(iter(spec.submodule_search_locations or ()), ""))
+
+
+def _contents(path: Path) -> bytes:
+    """A hash, or nothing for what is no file."""
+    return hashlib.sha256(path.read_bytes()).digest() if path.is_file() else b""
 
 
 def _record_folders() -> list[Path]:

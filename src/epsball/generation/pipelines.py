@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import warnings
 from typing import Any
 
 from epsball.messages import EpsballError, Unavailable, first_line, require
@@ -19,7 +20,8 @@ def load(name: str) -> Any:
     loader: Any = diffusers.DiffusionPipeline
     refusal = f"{name} is not an unconditional diffusion model of DDPM's kind, which the samplers need"
     try:
-        index = loader.load_config(name)  # before the weights, which may be large
+        with warnings.catch_warnings(action="ignore"):  # diffusers hands the Hub's client a retired option
+            index = loader.load_config(name)  # before the weights, which may be large
         require(index["_class_name"] in _PIPELINES, f"{refusal}: it is a {index['_class_name']}.")
         libraries = {part[0] for key, part in index.items() if isinstance(part, list) and not key.startswith("_")}
         require(libraries <= {"diffusers", None}, f"{name} needs code from outside diffusers, which is never run.")

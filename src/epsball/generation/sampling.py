@@ -46,6 +46,7 @@ class Generator:
         self._device = device
         self._pipeline = pipelines.load(name).to(device)
         self._scheduler = pipelines.scheduler_for(self._pipeline, chosen.scheduler, chosen.options)
+        self._uses_variance = sampler == "ddpm" and self._scheduler.config.variance_type == "learned_range"
         most = self._scheduler.config.num_train_timesteps
         require(self._steps <= most, f"{name} was trained with {most} noise levels. Give --steps {most} or fewer.")
         unet = self._pipeline.unet
@@ -82,10 +83,9 @@ class Generator:
         scheduler.set_timesteps(self._steps)
         if hasattr(scheduler, "set_begin_index"):  # otherwise it loses count where the first two steps share a time
             scheduler.set_begin_index(0)
-        uses_variance = getattr(scheduler, "variance_type", None) == "learned_range"
         for time in scheduler.timesteps:
             output = self._pipeline.unet(samples, time).sample
-            output = output if uses_variance else output[:, : self._shape[0]]
+            output = output if self._uses_variance else output[:, : self._shape[0]]
             samples = scheduler.step(output, time, samples, generator=streams).prev_sample
         if (decoder := getattr(self._pipeline, "vqvae", None)) is not None:
             self._require_finite(samples)  # the decoder would snap them to a code

@@ -5,7 +5,7 @@ import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from pathlib import Path, PosixPath, PurePosixPath, PureWindowsPath
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -83,7 +83,8 @@ def _state_dicts(saved: Mapping[Any, Any], place: tuple[str, ...]) -> Iterator[t
 def _plain_data() -> list[Any]:
     """What training scripts store beside the weights: options, paths, scores and random states."""
     makers: list[Any] = [np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]]
-    allowed: list[Any] = [argparse.Namespace, PosixPath, PurePosixPath, (PureWindowsPath, "pathlib.WindowsPath")]
+    paths = [f"pathlib{module}.{system}Path" for module in ("", "._local") for system in ("Posix", "Windows")]
+    allowed: list[Any] = [argparse.Namespace, *((PurePath, name) for name in paths)]
     allowed += [np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdSU"}]
     allowed += [(maker, f"numpy.{core}.multiarray.{maker.__name__}") for maker in makers for core in ("core", "_core")]
     option_dicts = (

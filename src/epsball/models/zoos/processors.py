@@ -88,7 +88,7 @@ def _textures(channels: int) -> list[_Array]:
     random = np.random.default_rng(0)
     coarse = [_picture(random.integers(256, size=(20, 20, channels))) for _ in _SHAPES]
     resized = (picture.resize(shape[::-1]) for picture, shape in zip(coarse, _SHAPES, strict=True))
-    return [np.atleast_3d(picture) for picture in resized]
+    return [np.atleast_3d(np.asarray(picture)) for picture in resized]
 
 
 def _resized_width(ramp: _Array, inside: _Array) -> int:
@@ -109,7 +109,8 @@ def _closest(plain: Framing, height: int, width: int, probes: list[tuple[_Array,
         down, across = plain.size[0] / (height - less), plain.size[1] / (width - less)
         return replace(plain, crop_fraction=down if down == across else (down, across), **options)
 
-    shapes = [cropped(), cropped(squash=True), plain, replace(plain, border=True)]
+    squashed = replace(plain, crop_fraction=1, squash=True)
+    shapes = [cropped(), squashed, cropped(squash=True), plain, replace(plain, border=True)]
     if (height, width) != plain.size:  # a crop at the probe's own pixels makes the measured size a little too large
         shapes += [cropped(less, crops_first=True) for less in range(3)]
     shape = min(shapes, key=lambda one: _error(one, probes[:2]))
@@ -121,7 +122,7 @@ def _closest(plain: Framing, height: int, width: int, probes: list[tuple[_Array,
 def _error(framing: Framing, probes: list[tuple[_Array, _Array]]) -> float:
     errors = []
     for probe, expected in probes:
-        ours = np.atleast_3d(framing.apply(_picture(probe)))
+        ours = np.atleast_3d(np.asarray(framing.apply(_picture(probe))))
         step = len(ours) // 100 + 1
         errors.append(np.abs(ours[::step] - expected[::step]).mean() / probe[::3].std())
     return float(np.mean(errors))
