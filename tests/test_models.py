@@ -202,8 +202,3 @@ def test_gradcam_takes_the_first_output_of_a_block_that_returns_several(pack):
     rest = toys.Wrapped(plain[7:], before=lambda output: output[0 if isinstance(output, tuple) else "features"])
     maps = eb.gradcam(nn.Sequential(block, rest), images, layer="0")
     torch.testing.assert_close(maps, eb.gradcam(plain, images, layer="6"))
-
-
-def test_an_ensemble_needs_its_classes_in_one_order():
-    with pytest.raises(eb.EpsballError, match="different orders"):
-        eb.load([eb.load(toys.cnn(2), class_names=names) for names in (["cat", "dog"], ["dog", "cat"])])

@@ -1,5 +1,6 @@
 """A normalisation that is only a guess is checked against the labels."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -45,6 +46,21 @@ def test_the_clear_winner_is_taken_whatever_the_labels_count_from(tmp_path, mean
     assert torch.equal(toys.answers(best, images), labels)
     assert (best.preprocessing()["mean"], best.preprocessing()["std"]) == (mean, std)
     assert model.fingerprint() == before
+
+
+def test_normalisations_that_are_alike_are_told_apart(tmp_path):
+    images, labels = weights_trained_with(tmp_path / "w.pt", [0.4914, 0.4822, 0.4465], [0.2023, 0.1994, 0.2010])
+    model = eb.load(eb.load("cifar-cnn", weights=tmp_path / "w.pt"), mean=0, std=1)
+    model.normalisation_is_guess = True
+    assert torch.equal(toys.answers(settled(model, eb.dataset(images, labels)), images), labels)
+
+
+def test_a_job_uses_the_winner_and_names_it(cli, tmp_path):
+    data = toys.save_arrays(tmp_path / "data.npz", *weights_trained_with(tmp_path / "w.pt", [0], [1]))
+    options = ("--model", "cifar-cnn", "--weights", tmp_path / "w.pt", "--eps", "0", "--allow-low-accuracy", "--json")
+    summary = json.loads(cli("evaluate", data, *options)[1])
+    assert summary["clean_accuracy"] == 1
+    assert any("no normalisation" in note for note in summary["notes"])
 
 
 def test_members_are_settled_one_by_one_behind_their_defence(tmp_path):

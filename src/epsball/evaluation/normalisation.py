@@ -30,8 +30,12 @@ _USUAL: dict[str, _Normalisation] = {
     "pixels from 0 to 255": ((0.0,), (1 / 255,)),
 }
 _SAMPLE = 128
+_TIMMS = "timm's normalisation for it"
 _BY_CHANCE = 0.01
-_FEWEST_GAINS = 7
+"""How likely a win may be to come about by chance, if it is to overturn the guess."""
+_BY_CHANCE_IF_LIKELY = 0.15
+"""The same for timm's own normalisation, and among those that have already beaten the guess."""
+_FEWEST_GAINS = 3
 """Fewer images than this can all go one way by chance."""
 
 
@@ -77,19 +81,27 @@ def _contest(model: Model, data: Dataset, device: Device) -> tuple[_Normalisatio
         return max((answers == labels for labels in readings), key=lambda right: int(right.sum()))
 
     own = hits(_answers(guess, pixels))
-    scored: list[tuple[str, _Normalisation, Tensor]] = []
-    for name, (mean, std) in _rivals(model, pixels.shape[1]) if (~own).sum() >= _FEWEST_GAINS else ():
+    commonest = float(readings[0].bincount().max()) / len(rows)
+    best: tuple[str, _Normalisation, Tensor] | None = None
+    for name, (mean, std) in _rivals(model, pixels.shape[1]):
+        leading = own if best is None else best[2]
+        errors = int((~leading).sum())
+        by_chance = _BY_CHANCE if best is None and name != _TIMMS else _BY_CHANCE_IF_LIKELY
+        if best is not None and errors < _FEWEST_GAINS:
+            by_chance = 0.5  # there is no room for more than a narrow win
+        if 0.5**errors > by_chance:
+            continue
         with suppress(EpsballError):  # input on another scale may overflow
             rival = Classifier(load(bare, mean=mean, std=std), pixels, device)
             answers = torch.full((len(rows),), -1)
-            answers[~own] = _answers(rival, pixels[~own])  # a rival wins there, or not at all
-            if hits(answers).sum() >= _FEWEST_GAINS:
-                answers[own] = _answers(rival, pixels[own])
-                scored.append((name, (mean, std), hits(answers)))
+            answers[~leading] = _answers(rival, pixels[~leading])
+            if 0.5 ** int(hits(answers).sum()) > by_chance:  # too few gains, even if it loses none of the rest
+                continue
+            answers[leading] = _answers(rival, pixels[leading])
+            if _clearly_better(hits(answers), leading, commonest, by_chance):
+                best = name, (mean, std), hits(answers)
 
-    commonest = float(readings[0].bincount().max()) / len(rows)
-    best = max(scored, key=lambda entry: int(entry[2].sum()), default=None)
-    if best is None or not _clearly_better(best[2], own, commonest):
+    if best is None:
         score = f"it gets {int(own.sum())} of {len(rows)} sample images right, and no usual one is clearly better"
         return None, _kept(model, score)
     name, (mean, std), right = best
@@ -135,7 +147,7 @@ def _rivals(model: Model, channels: int) -> Iterator[tuple[str, _Normalisation]]
     usual = dict(_USUAL)
     card = getattr(model.network, "pretrained_cfg", None)
     if isinstance(card, dict) and "mean" in card:
-        usual = {"timm's normalisation for it": (tuple(card["mean"]), tuple(card["std"]))} | usual
+        usual = {_TIMMS: (tuple(card["mean"]), tuple(card["std"]))} | usual
     if channels != 1:
         del usual["MNIST's normalisation"]
     if getattr(model.network, "transform_input", False):
@@ -154,11 +166,11 @@ def _before_transform(wanted: _Normalisation) -> _Normalisation:
     return tuple((mean + std * (2 * imagenet_mean - 1)).tolist()), tuple((2 * std * imagenet_std).tolist())
 
 
-def _clearly_better(right: Tensor, own: Tensor, commonest: float) -> bool:
-    """Better than the guess on the same images, and better than always giving the commonest class."""
+def _clearly_better(right: Tensor, own: Tensor, commonest: float, by_chance: float) -> bool:
+    """Better than `own` on the same images, and better than always giving the commonest class."""
     gained, lost = int((right & ~own).sum()), int((own & ~right).sum())
-    beats_guess = chance_of_at_least(gained, gained + lost, 0.5) <= _BY_CHANCE
-    return beats_guess and (bool(right.all()) or chance_of_at_least(int(right.sum()), len(right), commonest) <= 0.05)
+    wins = chance_of_at_least(gained, gained + lost, 0.5) <= by_chance
+    return wins and (bool(right.all()) or chance_of_at_least(int(right.sum()), len(right), commonest) <= 0.05)
 
 
 def _current(model: Model) -> _Normalisation:

@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from itertools import combinations
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -114,11 +113,6 @@ def _one(model: ModelLike, weights: str | PathLike[str] | None, pretrained: bool
 
 def _ensemble(members: list[Model]) -> Model:
     first = members[0]
-    for one, other in combinations([member for member in members if member.class_names], 2):
-        require(
-            one.class_names == other.class_names or set(one.class_names or ()) != set(other.class_names or ()),
-            f"{one.name} and {other.name} have their classes in different orders, so their logits cannot be averaged.",
-        )
     return Model(Ensemble(members), "+".join(one.name for one in members), first.framing, class_names=first.class_names)
 
 

@@ -81,9 +81,9 @@ def restore(base: Model, folder: Path, state: State) -> Model:
         require(known, f"{folder} was trained from another architecture.")
         replace_head(network, name, len(state[f"{name}.weight"]))
     load_weights(network, state, folder)
-    fields: dict[str, Any] = card["framing"]
+    fields: dict[str, Any] = {key: tuple(one) if isinstance(one, list) else one for key, one in card["framing"].items()}
     try:
-        framing = Framing(**fields | {key: tuple(value) for key, value in fields.items() if isinstance(value, list)})
+        framing = Framing(**fields)
     except TypeError as error:
         raise EpsballError(f"{folder / CARD} is damaged, or from a newer epsball: {error}") from error
     preprocessing = (framing, card["mean"], card["std"], card["class_names"], card["size"] and tuple(card["size"]))
