@@ -44,6 +44,7 @@ FORMS = {
     "json lines": ("metadata.jsonl", "".join(json.dumps({"file_name": k, "label": v}) + "\n" for k, v in NUMBERS.items()), NUMBERS),
     "no header": ("val.txt", "a.png 3\nb.png 0\nc.png 3\n", NUMBERS),
     "no header, absent first": ("list.csv", "z.png,1\na.png,3\nb.png,0\nc.png,3\n", NUMBERS),
+    "colons": ("labels.yaml", "a.png: 3\nb.png: 0\nc.png: 3\n", NUMBERS),
     "label first": ("list.txt", "pug a.png\ncollie b.png\npug c.png\n", WORDS),
     "tiny imagenet": ("val_annotations.txt", "".join(f"{k}\t{v}\t0\t{len(v)}\t44\t62\n" for k, v in IDS.items()), IDS),
     "solution": ("LOC_val_solution.csv", "ImageId,PredictionString\n" + "".join(f"{k[0]},{v} 1 2 3 4 {v} 5 6 7 8 \n" for k, v in IDS.items()), IDS),
@@ -93,6 +94,7 @@ def test_a_parquet_table_of_file_names(tmp_path):
         ("ground_truth.txt", "3\n0\n3\n", "filename,label"),
         ("val.txt", "a.png 3\n".encode("utf-16"), "UTF-8"),
         ("labels.csv", "", "empty"),
+        ("annotations.xml", "<annotations/>", "filename,label"),
         ("metadata.jsonl", '{"file_name": "a.png", ', "not JSON"),
         ("table.csv", "file,colour,shape\na.png,red,round\nb.png,red,flat\nc.png,blue,flat\n", "'colour' or 'shape'"),
         ("tags.csv", "file,cat,dog\na.png,1,1\nb.png,0,1\n", "marks 2 classes"),
@@ -143,6 +145,11 @@ def test_a_row_number_is_not_taken_for_a_numbered_file(tmp_path):
     assert read(tmp_path) == {"2.png": 0, "1.png": 5}
 
 
+def test_a_first_row_of_words_is_no_header_if_it_names_an_image(tmp_path):
+    lay_out(tmp_path, "ant.png bee2.png", {"labels.csv": "ant,small\nbee2,large\n"})
+    assert read(tmp_path) == {"ant.png": "small", "bee2.png": "large"}
+
+
 def test_a_target_column_matters_only_to_an_attack_that_aims_at_it(tmp_path):
     lay_out(tmp_path, WORDS, {"labels.csv": "filename,label,target\na.png,pug,1\nb.png,collie,70\nc.png,pug,1\n"})
     assert eb.attack(toys.cnn(2), tmp_path, eps=0, allow_low_accuracy=True).rows.label.tolist() == [1, 0, 1]
@@ -153,6 +160,8 @@ def test_a_target_column_matters_only_to_an_attack_that_aims_at_it(tmp_path):
 TRAIN, TEST = {"1.png": "cat", "2.png": "dog"}, {"3.png": "dog"}
 LAYOUTS = {
     "submission": ("train/cat/1.png train/dog/2.png test/3.png", {"sample_submission.csv": "id,label\n3.png,0\n"}, None),
+    "template": ("TrainImages/cat/1.png TrainImages/dog/2.png Final_Test/3.png", {"sample.csv": "id,label\n3.png,0\n"}, None),
+    "usage": ("1.png 2.png 3.png", {"all.csv": "file,label,Usage\n1.png,cat,Training\n2.png,dog,Training\n3.png,dog,PublicTest\n"}, TEST),
     "competition": (
         "train_images/1.png train_images/2.png test_images/1.png",
         {"train.csv": "id,site,kind\n1,arm,cat\n2,arm,dog\n", "test.csv": "id,site\n1,leg\n"},

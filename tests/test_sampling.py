@@ -6,7 +6,7 @@ import pytest
 import torch
 import torchvision
 import toys
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 import epsball as eb
 
@@ -57,6 +57,15 @@ def test_a_long_data_set_that_hides_its_labels_is_probed_for_order():
 def test_a_sample_of_many_small_classes_comes_from_all_over():
     data = eb.dataset(IMAGES.repeat(20, 1, 1, 1), torch.arange(2000) // 2, limit=100)
     assert all(abs(count - 10) <= 2 for count in torch.bincount(data.tensors()[1] // 100, minlength=10))
+
+
+def test_a_stream_that_seems_sorted_gives_a_warning():
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return zip(IMAGES, SORTED, strict=True)
+
+    with pytest.warns(eb.EpsballWarning, match="sorted by class"):
+        eb.dataset(Stream(), limit=45)
 
 
 def test_shuffled_data_gives_its_first_rows(tmp_path):

@@ -18,7 +18,7 @@ from epsball.data.dataset import Dataset, Label, numbered, whole_numbers
 from epsball.data.folders import is_clutter
 from epsball.data.request import Request
 from epsball.data.sources import Pictures, Tensors
-from epsball.data.splits import KINDS, UNSPLIT, choose, kind_of
+from epsball.data.splits import KINDS, UNSPLIT, choose, kind_of, split_name
 from epsball.messages import EpsballError, first_line, note, require, some_of
 from epsball.threat import LEVELS
 
@@ -98,7 +98,7 @@ def npy_files(folder: Path) -> list[Path]:
 
 
 def _parts(file: Path) -> list[str]:
-    return re.findall(r"[a-z]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", file.stem).lower())
+    return re.findall(r"[a-z]+|\d+", split_name(file.stem))
 
 
 def _holds_labels(file: Path) -> bool:
@@ -197,7 +197,7 @@ def _by_split(keys: list[str]) -> dict[str, dict[str, str]]:
     """For each split, its arrays by their names without the split's."""
     splits: dict[str, dict[str, str]] = {}
     for key in keys:
-        words = key.lower().split("_")
+        words = split_name(key).split("_")
         split = next((word for word in words if word in KINDS), UNSPLIT)
         splits.setdefault(split, {})["_".join(word for word in words if word != split)] = key
     return splits

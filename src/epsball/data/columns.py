@@ -9,7 +9,7 @@ from epsball.data.class_lists import WORDNET_ID
 from epsball.data.dataset import Label
 from epsball.data.file_names import FileIndex, as_number, is_file_name
 from epsball.data.request import Request
-from epsball.data.splits import KINDS, UNSPLIT, kind_of
+from epsball.data.splits import KINDS, UNSPLIT, kind_of, split_name
 from epsball.data.tables import Row, Table, cell
 from epsball.messages import EpsballError, note, require
 
@@ -51,19 +51,19 @@ def known_column(table: Table, known: Sequence[str]) -> int | None:
     return next((table.keys.index(key) for key in known if key in table.keys), None)
 
 
-def image_column(table: Table, files: FileIndex, request: Request) -> int:
-    """The one whose cells name the most files."""
+def image_column(table: Table, files: FileIndex, request: Request, expected: bool) -> int:
+    """The one whose cells name the most files. Where labels are `expected`, a first column of numbers may."""
     if request.image_column:
         return named_column(table, request.image_column, "--image-column")
     label = known_column(table, headers.LABEL)
     if request.label_column and headers.plain(request.label_column) in table.keys:
         label = named_column(table, request.label_column, "--label-column")
     columns = [column for column in range(len(table.keys)) if column != label][:_WIDEST_SEARCHED]
-    found = {column: _named_files(table, column, table.head, files) for column in columns}
+    found = {column: _named_files(table, column, table.head, files, expected) for column in columns}
     if not any(found.values()) and len(table.keys) <= _WIDEST_SEARCHED:  # the folder may hold a few of the images
         likely = [column for column in columns if column < 2 or headers.IMAGE_LIKE.search(table.keys[column])]
         rows = list(table.body())
-        found = {column: _named_files(table, column, rows, files) for column in likely}
+        found = {column: _named_files(table, column, rows, files, expected) for column in likely}
     most = max(map(len, found.values()), default=0)
     if not most:
         raise NoImages(f"No image that {table.path} lists is in the folder. {table.describe()}.")
@@ -84,10 +84,10 @@ def image_column(table: Table, files: FileIndex, request: Request) -> int:
     return best
 
 
-def _named_files(table: Table, column: int, rows: Sequence[Row], files: FileIndex) -> dict[str, str]:
+def _named_files(table: Table, column: int, rows: Sequence[Row], files: FileIndex, expected: bool) -> dict[str, str]:
     """The files that a column names, each with the cell that does."""
     key = table.keys[column]
-    numbers_count = bool(headers.IMAGE_LIKE.search(key)) if table.header else column == 0
+    numbers_count = headers.IMAGE_LIKE.search(key) or (column == 0 and (expected or table.header is None))
     written = (text for _, cells in rows if (text := cell(cells, column)))
     plausible = (text for text in written if numbers_count or not isinstance(as_number(text), int))
     return {matches[0]: text for text in plausible if (matches := files.matches(text))}
@@ -98,7 +98,7 @@ def split_column(table: Table, request: Request) -> int | None:
         return named_column(table, request.split_column, "--split-column")
     rows = [cells for _, cells in table.head]
     for column, key in enumerate(table.keys):
-        values = {cell(cells, column).lower() for cells in rows} - {""}
+        values = {split_name(cell(cells, column)) for cells in rows} - {""}
         if key in headers.FLAGS and values <= set(_FLAG_VALUES):
             return column
         if key in headers.SPLIT and (key == "split" or any(map(kind_of, values))):
@@ -111,7 +111,8 @@ def split_column(table: Table, request: Request) -> int | None:
 
 def split_of(key: str, written: str) -> str:
     """The split that a cell of the split column puts its row in."""
-    text, flagged = written.lower(), headers.FLAGS.get(key)
+    text = split_name(written)
+    flagged = headers.FLAGS.get(key)
     if flagged is None or text not in _FLAG_VALUES:
         return str(as_number(text)) or UNSPLIT
     return flagged if _FLAG_VALUES[text] else "test" if flagged == "train" else "train"

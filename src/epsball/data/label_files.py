@@ -20,12 +20,14 @@ from epsball.files import RESULT_MARKER
 from epsball.messages import EpsballError, note, require, silenced, some_of, warn
 
 _DOCUMENT = re.compile(r"read.?me|licen[cs]e|copying|credits|citation|changelog|requirements", re.IGNORECASE)
-_PLACEHOLDER = re.compile(r"submi[st]", re.IGNORECASE)
+_PLACEHOLDER = re.compile(r"submi[st]|predict", re.IGNORECASE)
+_TEMPLATE = re.compile(r"sample|example|template|dummy", re.IGNORECASE)
 _LABELS = re.compile(r"label|annot|truth|solution|metadata|(\b|_)gt(\b|_)", re.IGNORECASE)
 _CLASS_LIST = re.compile(
     r"^(class(es|_?names|_?list)|label_?(map|names)|categories|words|wnids)$|synset", re.IGNORECASE
 )
 _ANY_PURPOSE = (".txt", ".lst", ".json", ".mat", ".npy", ".pkl", ".h5")
+_ONLY_BY_NAME = ("", ".dat", ".labels", ".yaml", ".yml", *tables.FOREIGN)
 _MOST_FILES = 50
 
 
@@ -35,10 +37,15 @@ def find_label_files(folder: Path) -> list[Path]:
     for inner in [entry for entry in entries if entry.name.lower() in LABEL_FOLDERS and entry.is_dir()]:
         held = sorted(entry for entry in inner.iterdir() if not is_clutter(entry.name))
         entries += held if len(held) <= _MOST_FILES else []
-    files = [entry for entry in entries if entry.suffix.lower() in tables.SUFFIXES and entry.is_file()]
+    files = [entry for entry in entries if _may_hold_labels(entry) and entry.is_file()]
     if own := [file.name for file in files if file.stem in pictured and file.suffix.lower() in _ANY_PURPOSE]:
         note(f"Files that belong to one image, such as {own[0]!r}, are not read. Labels go in one table.")
     return [file for file in files if file.name not in own and not _DOCUMENT.match(file.name)]
+
+
+def _may_hold_labels(path: Path) -> bool:
+    suffix = path.suffix.lower()
+    return suffix in tables.SUFFIXES or (suffix in _ONLY_BY_NAME and _LABELS.search(path.name) is not None)
 
 
 def find_label_files_above(folder: Path) -> list[Path]:
@@ -69,7 +76,7 @@ class LabelFiles:
         """Why a file that seems to hold labels gave none, with the split that it is for."""
         for path in paths:
             if not chosen and _PLACEHOLDER.search(path.stem):
-                note(f"{path.name} is an example of a submission, so it is not read as labels.")
+                note(f"{path.name} is taken for predictions, not for labels. --labels reads it all the same.")
                 continue
             kind = kind_of(path.stem)
             try:
@@ -109,13 +116,18 @@ class LabelFiles:
         found = {}
         for table in (table for own, table in self._tables if own == kind):
             try:
-                found[table.path.name] = self._listed(table, places)
+                splits = self._listed(table, places)
+                labels = {label for data in splits.values() for label in data.labels or ()}
+                if not self._chosen and _TEMPLATE.search(table.path.stem) and len(labels) == 1:
+                    raise NoLabels(f"{table.path} gives every image one label, so it is taken for a template.")
+                found[table.path.name] = splits
             except NoImages as error:
                 self._failed(kind, _unplaced(table) or error, serious=_seems_labelled(table))
                 if not self._scope and (table.path.suffix.lower() not in _ANY_PURPOSE or _has_file_names(table)):
                     note(str(error))
             except NoLabels as error:
                 promised = bool(_LABELS.search(table.path.stem)) and "metadata" not in table.path.stem.lower()
+                promised |= kind is not None and table.header is None and len(table.keys) > 1
                 self._failed(kind, error, serious=promised and not self._is_part(table))
                 if len(table.keys) > 1 and not self._is_part(table):
                     note(str(error))

@@ -13,8 +13,18 @@ from epsball.data.label_files import LabelFiles, find_label_files, find_label_fi
 from epsball.data.parquet import from_parquet_folder
 from epsball.data.request import Request
 from epsball.data.sources import Files
-from epsball.data.splits import UNSPLIT, Opener, choose, choose_if_any, kind_of, names_no_class, split_folders
-from epsball.messages import EpsballError, unknown
+from epsball.data.splits import (
+    UNSPLIT,
+    Opener,
+    choose,
+    choose_if_any,
+    kind_of,
+    names_no_class,
+    no_such_split,
+    split_folders,
+    split_name,
+)
+from epsball.messages import EpsballError
 
 _NO_CLASS = ("unknown", "unlabeled", "unlabelled")
 
@@ -38,24 +48,33 @@ def _open(folder: Path, request: Request) -> Dataset:
     if (packed := from_parquet_folder(folder, request)) is not None:
         return packed
     files = LabelFiles(folder, find_label_files(folder) if request.reads_label_files else [], request)
-    places = _splits(folder)
-    tabled = _listed_splits(files, places)
-    wanted = [entry for entry in subfolders(folder) if entry.name.lower() == (request.split or "").lower()]
-    openers = dict(tabled)
-    for place in [*places, *wanted]:
-        name = place.name.lower()
-        listing = openers.pop(kind_of(name) or name, None) if name not in tabled else None
-        openers[name] = partial(_open_split, place, tabled.get(name, listing), files, request)
+    openers = _all_splits(folder, files, request)
     data = choose_if_any(openers, request)
     if data is None and (inner := _wrapped(folder)) is not None:
         data = _open(inner, request)
-        data = from_files(folder, image_names(folder)) if data.labels is None and not request.split else data
+        if data.labels is None and request.split is None:
+            is_class = not _is_plain_wrapper(inner) and loose_images(inner)
+            data = from_folder(folder) if is_class else from_files(folder, image_names(folder))
     if data is None and request.split is None:
         data = from_folder(folder)
     files.account_for(data)
     if data is None:
-        raise unknown("split", request.split, [name for name in openers if name != UNSPLIT])
+        raise no_such_split(request, openers)
     return data
+
+
+def _all_splits(folder: Path, files: LabelFiles, request: Request) -> dict[str, Opener]:
+    """A split's folder is labelled by a file beside it, or else by what it holds."""
+    places = _splits(folder)
+    listed = _listed_splits(files, places)
+    asked = [entry for entry in subfolders(folder) if entry.name.lower() == (request.split or "").lower()]
+    own: dict[str, Opener] = {}
+    for place in [*places, *asked]:
+        name = split_name(place.name)
+        listing = listed.get(name) or listed.get(kind_of(name) or name)
+        own[name] = partial(_open_split, place, listing, files, request)
+    covered = {kind_of(name) for name in own}
+    return {name: opener for name, opener in listed.items() if name not in covered} | own
 
 
 def _listed_splits(files: LabelFiles, places: list[Path]) -> dict[str, Opener]:
@@ -93,10 +112,14 @@ def _wrapped(folder: Path) -> Path | None:
     if len(inside) != 1 or loose_images(folder):
         return None
     inner = inside[0]
-    if names_no_class(inner.name) or inner.name == folder.name or inner.name.lower() in _NO_CLASS:
+    if _is_plain_wrapper(inner):
         return inner
     is_class = inner.name.isdecimal() or WORDNET_ID.fullmatch(inner.name)
     return inner if not is_class and (find_label_files(inner) or not loose_images(inner)) else None
+
+
+def _is_plain_wrapper(inner: Path) -> bool:
+    return names_no_class(inner.name) or inner.name.lower() in (inner.parent.name.lower(), *_NO_CLASS)
 
 
 def _labelled_from_above(folder: Path, request: Request) -> Dataset | None:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
 from epsball.data import headers
@@ -20,7 +21,7 @@ from epsball.data.dataset import Dataset, Label
 from epsball.data.file_names import FileIndex, as_number
 from epsball.data.folders import from_files
 from epsball.data.request import Request
-from epsball.data.splits import UNSPLIT, kind_of, names_no_class, split_folders
+from epsball.data.splits import UNSPLIT, kind_of, names_no_class, split_folders, split_name
 from epsball.data.tables import Row, Table, cell
 from epsball.messages import EpsballError, note, require, some_of
 
@@ -33,7 +34,15 @@ def listed(table: Table, folder: Path, files: FileIndex, request: Request, expec
 
     Unless labels are `expected` in this table, a few numbers that are also images' names are a coincidence.
     """
-    image, split = image_column(table, files, request), split_column(table, request)
+    image = image_column(table, files, request, expected)
+    if (
+        table.header
+        and table.headerless
+        and table.keys[image] not in headers.IMAGE
+        and files.matches(table.header[image])
+    ):
+        return listed(table.headerless, folder, files, request, expected)
+    split = split_column(table, request)
     names, rows, absent = _matched(table, image, files)
     by_number = all(isinstance(as_number(cell(cells, image)), int) for _, cells in rows)
     if not rows or (by_number and not expected and 2 * len(set(names)) <= len(files.names)):
@@ -121,11 +130,11 @@ def _check(table: Table, row: Row, image: int, files: FileIndex) -> None:
 
 def _by_folder(names: list[str], request: Request) -> list[str]:
     """Each image's split, by the first level of folders that has splits."""
-    paths = [name.lower().split("/")[:-1] for name in names]
+    paths = [_folders_of(name.rpartition("/")[0]) for name in names]
     for depth in range(max(map(len, paths))):
         level = [cell(path, depth) for path in paths]
         folders = set(level) - {""}
-        splits = {*split_folders(folders), *folders.intersection([(request.split or "").lower()])}
+        splits = {*split_folders(folders), *folders.intersection([split_name(request.split or "")])}
         if splits:
             return [folder if folder in splits else UNSPLIT for folder in level]
         if len(folders) > 1:
@@ -133,12 +142,17 @@ def _by_folder(names: list[str], request: Request) -> list[str]:
     return [UNSPLIT] * len(names)
 
 
+@lru_cache(maxsize=2**16)
+def _folders_of(parent: str) -> list[str]:
+    return [split_name(folder) for folder in parent.split("/") if folder]
+
+
 def _class_folders(names: list[str], parts: list[str]) -> list[str]:
     """Each image's folder, without what cannot be a class."""
-    keys = [(name.rpartition("/")[0].lower(), part) for name, part in zip(names, parts, strict=True)]
+    keys = [(name.rpartition("/")[0], part) for name, part in zip(names, parts, strict=True)]
     kept = {
-        (path, part): "/".join(one for one in path.split("/") if one != part and not names_no_class(one))
-        for path, part in set(keys)
+        (parent, part): "/".join(one for one in _folders_of(parent) if one != part and not names_no_class(one))
+        for parent, part in set(keys)
     }
     return [kept[key] for key in keys]
 

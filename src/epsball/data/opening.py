@@ -10,7 +10,7 @@ from epsball.data import tables
 from epsball.data.arrays import from_array_folder, from_npy, from_npz
 from epsball.data.dataset import Dataset, from_tensors, whole_numbers
 from epsball.data.decoding import SUFFIXES
-from epsball.data.folders import from_files, holds_images
+from epsball.data.folders import LABEL_FOLDERS, from_files, holds_images
 from epsball.data.layouts import listed_image, open_folder
 from epsball.data.parquet import from_parquet_files, holds_pictures
 from epsball.data.remote import from_archive, from_remote, is_remote
@@ -106,7 +106,8 @@ def _from_path(path: Path, table: Path | None, request: Request) -> Dataset:
     if suffix == ".npy":
         return from_npy(path, table, request)
     if suffix in tables.SUFFIXES and not (suffix == ".parquet" and holds_pictures(path)):
-        return open_folder(path.parent, path, request)
+        apart = path.parent.name.lower() in LABEL_FOLDERS and not holds_images(path.parent)
+        return open_folder(path.parent.parent if apart else path.parent, path, request)
     require(table is None or suffix in SUFFIXES, f"A label table names image files, and {path} is none.")
     if suffix == ".npz":
         return from_npz(path, request)

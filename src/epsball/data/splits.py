@@ -20,7 +20,7 @@ Opener = Callable[[], Dataset | None]
 UNSPLIT = "other"
 KINDS = {
     **dict.fromkeys(("test", "testing", "testset"), "test"),
-    **dict.fromkeys(("validation", "valid", "val", "valset"), "val"),
+    **dict.fromkeys(("validation", "valid", "val", "valset", "dev", "eval", "holdout"), "val"),
     **dict.fromkeys(("train", "training", "trainset"), "train"),
 }
 """The words for a split, in the order in which they are preferred for scoring."""
@@ -32,6 +32,11 @@ _FILLER |= {"part", "batch", "files", "raw", "all", "v"}
 def words(name: str) -> list[str]:
     """ "trainLabels_2017" has "train" and "labels"."""
     return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+", name)]
+
+
+def split_name(written: str) -> str:
+    """In lower case, with the words of "PublicTest" still apart."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", written.strip()).lower()
 
 
 def kind_of(name: str) -> str | None:
@@ -58,7 +63,8 @@ def split_folders(names: Collection[str]) -> list[str]:
     for name in filter(kind_of, names):
         by_theme[_theme(name)].append(name)
     paired = any(len({kind_of(name) for name in group}) > 1 for group in by_theme.values())
-    if paired or len(by_theme[()]) > 1 or all(map(names_no_class, names)):
+    one_of_each = len({kind_of(name) for name in names} - {None}) == len(names) > 1
+    if paired or one_of_each or len(by_theme[()]) > 1 or all(map(names_no_class, names)):
         return [name for name in names if kind_of(name)]
     return []
 
@@ -77,8 +83,9 @@ def in_order(names: Collection[str], request: Request) -> list[str]:
     """The splits that can serve a request, best first."""
     if request.split is not None:
         wanted = request.split.strip().lower()
+        same = [name for name in names if name.replace("_", "") == wanted.replace("_", "")]
         alike = [name for name in names if wanted in KINDS and kind_of(name) == KINDS[wanted]]
-        return [wanted] if wanted in names else alike
+        return same or alike
     kinds = ("train", "test", "val") if request.training else ("test", "val", "train")
     plain_first = sorted(names, key=lambda name: (list(KINDS).index(name) if name in KINDS else len(KINDS), name))
     ranked = [name for kind in kinds for name in plain_first if kind_of(name) == kind]
@@ -88,8 +95,14 @@ def in_order(names: Collection[str], request: Request) -> list[str]:
 def choose(openers: Mapping[str, Opener], request: Request) -> Dataset:
     data = choose_if_any(openers, request)
     if data is None:
-        raise unknown("split", request.split, [name for name in openers if name != UNSPLIT])
+        raise no_such_split(request, openers)
     return data
+
+
+def no_such_split(request: Request, names: Collection[str]) -> EpsballError:
+    if splits := [name for name in names if name != UNSPLIT]:
+        return unknown("split", request.split, splits)
+    return EpsballError(f"The data has no split {request.split!r}. Leave out --split, or give --split-column.")
 
 
 def choose_if_any(openers: Mapping[str, Opener], request: Request) -> Dataset | None:

@@ -14,7 +14,7 @@ from epsball.data.arrays import channels_first
 from epsball.data.decoding import framed, viewed
 from epsball.data.sources import Tensors, stacked
 from epsball.framing import Framing
-from epsball.messages import EpsballError
+from epsball.messages import EpsballError, require
 from epsball.shards import digest
 
 
@@ -48,6 +48,7 @@ class Spool:
         """Tensors of one shape keep it, as they would in one big tensor. Others are framed like files."""
         images = []
         for row in rows:
+            require(row in self._starts, f"Image {row} of the data set is not in use, and was not read.")
             self._file.seek(self._starts[row])
             image = torch.from_numpy(np.load(self._file))
             images.append(framed(image, framing) if self._has_pictures or len(self._shapes) > 1 else image)

@@ -139,7 +139,9 @@ def _examples(stream: Any, indices: Sequence[Any] | None) -> Iterator[Example]:
     if not isinstance(stream, torch_data.DataLoader):
         yield from map(_parts, stream if indices is None else (stream[index] for index in indices))
         return
-    size = stream.batch_size or (stream.batch_sampler and len(next(iter(stream.batch_sampler))))
+    size = stream.batch_size
+    if size is None and stream.batch_sampler is not None:
+        size = len(next(iter(stream.batch_sampler)))
     options = {name: getattr(stream, name) for name in ("num_workers", "collate_fn", "worker_init_fn")}
     for images, labels in map(_parts, torch_data.DataLoader(stream.dataset, size, sampler=indices, **options)):
         if size is None:

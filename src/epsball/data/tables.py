@@ -14,7 +14,7 @@ from epsball.data import headers
 from epsball.data.file_names import is_file_name
 from epsball.data.records import json_records, parquet_records
 from epsball.files import read_text
-from epsball.messages import EpsballError, some_of
+from epsball.messages import EpsballError, require, some_of
 
 MOST_BYTES = 2**27
 """About two million rows."""
@@ -31,6 +31,9 @@ UNREAD = {
 """Files that may hold labels, and what to do about them."""
 SUFFIXES = (*TEXT, *JSON, ".parquet", *UNREAD)
 
+FOREIGN = (".xml", ".gz", ".npz", ".pt", ".pth", ".feather", ".arrow")
+"""Formats that are not read either, and hold labels too seldom to be suspected unless their name says so."""
+
 _SEPARATORS = "\t;|,"
 _MOST_TITLE_ROWS = 20
 _HEAD_ROWS = 200
@@ -46,6 +49,8 @@ class Table:
     body: Callable[[], Iterator[Row]]
     """Parsed on demand, since a table beside the images may be large and about something else."""
     unit: str = "Line"
+    headerless: "Table | None" = None
+    """The other reading, in case the header turns out to be a row like the rest."""
 
     @cached_property
     def head(self) -> list[Row]:
@@ -79,6 +84,7 @@ def read_table(path: Path, named: Collection[str] = ()) -> Table:
     suffix = path.suffix.lower()
     if suffix in UNREAD:
         raise EpsballError(f"{path} {UNREAD[suffix]}")
+    require(suffix not in FOREIGN, f"{path} cannot be read as labels. Write a CSV file with 'filename,label' from it.")
     if suffix == ".parquet":
         return from_records(path, parquet_records(path))
     text = read_text(path, MOST_BYTES, "label table")
@@ -87,9 +93,10 @@ def read_table(path: Path, named: Collection[str] = ()) -> Table:
     separator = _separator(text, path)
     start = list(islice(_rows(text, separator, path), _MOST_TITLE_ROWS + 1))
     at = _header_row([cells for _, cells in start], named)
+    whole = Table(path, None, partial(_rows, text, separator, path))
     if at is None:
-        return Table(path, None, partial(_rows, text, separator, path))
-    return Table(path, start[at][1], lambda: islice(_rows(text, separator, path), at + 1, None))
+        return whole
+    return Table(path, start[at][1], lambda: islice(whole.body(), at + 1, None), headerless=whole)
 
 
 def from_records(path: Path, records: list[dict[str, Any]] | list[list[Any]]) -> Table:
@@ -120,7 +127,9 @@ def _separator(text: str, path: Path) -> str:
 
 
 def _rows(text: str, separator: str, path: Path) -> Iterator[Row]:
-    lines = (re.sub(r"[\t\xa0]", " ", line) for line in io.StringIO(text)) if separator == " " else io.StringIO(text)
+    lines = (
+        (re.sub(r":? |[\t\xa0]", " ", line) for line in io.StringIO(text)) if separator == " " else io.StringIO(text)
+    )
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     try:
         for written in reader:
@@ -139,7 +148,7 @@ def _rejoined(cells: list[str]) -> list[str]:
     if not end or (end > 1 and cells[0].isdecimal()):
         return cells
     rest = cells[end:]
-    return [" ".join(cells[:end]), *([" ".join(rest)] if not any(map(_is_number, rest)) else rest)]
+    return [" ".join(cells[:end]), *(rest if _has_number(rest) else [" ".join(rest)])]
 
 
 def _header_row(rows: list[list[str]], named: Collection[str]) -> int | None:
@@ -152,19 +161,19 @@ def _header_row(rows: list[list[str]], named: Collection[str]) -> int | None:
 
     if candidates and familiar(best := max(candidates, key=familiar)):
         return best
-    # Otherwise it is the last row of words above the names and numbers.
-    first_value = next((at for at in range(1, first_image) if _has_digits(rows[at][0]) and len(rows[at]) > 1), None)
-    above = [at for at in candidates if at < (first_value or first_image) < len(rows)]
-    return (
-        above[-1]
-        if above and not any(map(_is_number, rows[above[-1]])) and not _has_digits(rows[above[-1]][0])
-        else None
-    )
+    # Otherwise it is the last row of words above the first that has a file's name or a number.
+    first_value = next((at for at in candidates if _has_digits(rows[at][0]) or _has_number(rows[at])), first_image)
+    above = [at for at in candidates if at < first_value < len(rows)]
+    return above[-1] if above else next((at for at in candidates[:1] if _names_labels(rows[at])), None)
+
+
+def _names_labels(cells: list[str]) -> bool:
+    return not _has_digits("".join(cells)) and any(headers.LABEL_LIKE.search(headers.plain(text)) for text in cells)
+
+
+def _has_number(cells: list[str]) -> bool:
+    return any(re.fullmatch(r"[+-]?[\d.,]+([eE][+-]?\d+)?", text) for text in cells)
 
 
 def _has_digits(text: str) -> bool:
     return any(map(str.isdecimal, text))
-
-
-def _is_number(text: str) -> bool:
-    return re.fullmatch(r"[+-]?[\d.,]+([eE][+-]?\d+)?", text) is not None

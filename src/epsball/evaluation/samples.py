@@ -116,5 +116,5 @@ class Samples:
 
 
 def _has_one_logit(classifier: Classifier) -> bool:
-    with torch.no_grad():
-        return bool(classifier.model(classifier.place(classifier.example[:1])).numel() == 1)
+    """The classifier pairs it with a logit of zero."""
+    return not classifier.example_logits[:, 0].any()
