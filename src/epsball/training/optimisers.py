@@ -63,7 +63,7 @@ class _Fp32Muon(torch.optim.Muon):
     """torch's Muon, with the same state, but without its bf16, which is many times slower where it is emulated."""
 
     @torch.no_grad()
-    def step(self, closure: None = None) -> None:
+    def step(self) -> None:  # type: ignore[override]
         (group,) = self.param_groups
         rate, momentum = group["lr"], group["momentum"]
         for weight in group["params"]:
