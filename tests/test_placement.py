@@ -55,6 +55,13 @@ def test_a_module_on_an_accelerator_is_not_copied_elsewhere():
     assert set(seen) == {NAME}
 
 
+@second_device.test
+def test_training_happens_where_the_weights_are():
+    model = toys.cnn(3).to(NAME)
+    trained = eb.train(model, *toys.stripes(20), "fgsm", eps=0.5, epochs=1, batch_size=8).model
+    assert next(trained.parameters()).device.type == NAME
+
+
 @pytest.mark.parametrize("job", [eb.attack, eb.evaluate])
 @second_device.test
 def test_the_same_files_are_the_same_job_on_any_device(job, tmp_path):

@@ -176,6 +176,15 @@ def test_standardised_weights_are_not_taken_for_batch_statistics():
     assert not eb.attack(network, IMAGES, None, "fgsm").warnings
 
 
+def test_the_callers_default_dtype_makes_no_difference():
+    model = toys.cnn()
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert eb.evaluate(model, IMAGES, LABELS, eps=[0.02, EPS]).robust_accuracy == 0
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_different_images_get_different_draws():
     def start(images):
         return eb.attack(toys.cnn(), images, None, "pgd", steps=1, step_size=1e-9).images - images

@@ -65,12 +65,13 @@ def test_a_transformers_model_gets_its_processors_own_input(tmp_path, kind, opti
 
 def test_a_processor_that_does_something_else_is_refused(tmp_path, monkeypatch):
     save_transformer(tmp_path, transformers.ViTImageProcessor(size=square(32)))
-    call = transformers.ViTImageProcessor.__call__
+    kind = type(transformers.AutoImageProcessor.from_pretrained(tmp_path))
+    call = kind.__call__
 
     def upside_down(self, picture, **options):
         return call(self, picture.transpose(Image.Transpose.FLIP_TOP_BOTTOM), **options)
 
-    monkeypatch.setattr(transformers.ViTImageProcessor, "__call__", upside_down)
+    monkeypatch.setattr(kind, "__call__", upside_down)
     with pytest.raises(eb.EpsballError, match="does more than"):
         eb.load(tmp_path)
 

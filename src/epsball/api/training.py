@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field, replace
 from os import PathLike
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from epsball.api.jobs import Folder, Result, model_for, running
@@ -14,9 +15,9 @@ from epsball.evaluation.settings import Settings
 from epsball.messages import require, silenced, warn
 from epsball.models import trained
 from epsball.models.classifier import Classifier, require_same_classes
-from epsball.models.loading import ModelLike
+from epsball.models.loading import ModelLike, as_trainee
 from epsball.models.model import Model
-from epsball.models.runtime import Device, pick_device
+from epsball.models.runtime import Device
 from epsball.rows import evenly_spread
 from epsball.shards import digest
 from epsball.team import team
@@ -88,11 +89,13 @@ def train(
     require(("transferred" in wanted) == (source is not None), "The recipe 'transferred' and --source go together.")
     settings = Settings(seed, None, precision, device, allow_low_accuracy=True)
     with running("train", settings) as job:
-        place, data = pick_device(device), dataset(images, labels, training=True)
+        data = dataset(images, labels, training=True)
         extra = None if generated is None else dataset(generated, training=True)
         tested = dataset(test) if test is not None else data.test() if data.test else None
         held_out = held_out_count(len(data), validation)
-        adapted = adapt(model_for(data, model, place), data, place)
+        original = model_for(data, as_trainee(model), device)
+        place = _device_for(original, data, device)
+        adapted = adapt(original, data, place)
         trainee, teacher = adapted.model, None if source is None else model_for(data, source, place)
         example = data.read(data.rows[:2], trainee.framing)
         plan = Plan.of(
@@ -150,6 +153,12 @@ def train(
         result = job.finish(summary, rows, examples, [best])
         figures = {name: summary[name] for name in ("clean_accuracy", "robust_accuracy", "interval", "history")}
         return Training(**vars(result), model=best, **figures)
+
+
+def _device_for(model: Model, data: Dataset, asked: Device) -> torch.device:
+    """Where the model runs, since it may hold tensors that cannot be moved."""
+    with silenced():
+        return Classifier(model, data.read(data.rows[:1], model.framing), asked).device
 
 
 def _starting_point(model: Model, fresh: bool) -> str:

@@ -129,7 +129,7 @@ class Robustness:
                 "clean_prediction": siege.clean_predictions,
                 "robust": siege.standing,
                 "broken_by": [stage and stage.name for stage in stages],
-                "broken_at": [stage and stage.eps for stage in stages],
+                "broken_at": pd.Series([stage and stage.eps for stage in stages], dtype=float),
                 "distance": siege.distances,
                 "queries": siege.queries,
             }

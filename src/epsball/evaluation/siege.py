@@ -64,7 +64,7 @@ class Siege:
         self.labels = torch.empty(count, dtype=torch.long) if samples.labels is None else samples.labels.clone()
         self.rivals = torch.empty(count, width, dtype=torch.long)
         """Each image's most likely other classes."""
-        self.gaps = torch.empty(count, width)
+        self.gaps = torch.empty(count, width, dtype=torch.float32)
         """How far each rival's clean logit lies below the label's."""
         self._classify_clean()
         self.standing = self.clean_predictions == self.labels

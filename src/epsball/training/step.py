@@ -16,6 +16,7 @@ from epsball.attacks.objective import Objective
 from epsball.attacks.problem import Problem
 from epsball.losses import CrossEntropy, Goal, Loss
 from epsball.messages import require
+from epsball.models.borrowing import training
 from epsball.models.model import Model
 from epsball.models.routes import Learning
 from epsball.models.runtime import halved, unless_out_of_memory
@@ -116,7 +117,7 @@ class _Pass(nn.Module):
         self.model = model
 
     def forward(self, surrogate: Surrogate, images: Tensor) -> Tensor:
-        modes: list[AbstractContextManager[object]] = [_training(self.model), Learning()]
+        modes: list[AbstractContextManager[object]] = [training(self.model), Learning()]
         if surrogate.dtype == torch.bfloat16:  # fp16 would need loss scaling, so it is used for the attack only
             modes.append(torch.autocast(images.device.type, surrogate.dtype, cache_enabled=False))
         return surrogate.classifier.logits(images, *modes)
@@ -124,15 +125,6 @@ class _Pass(nn.Module):
 
 def scaled(threat: Threat, share: float) -> Threat:
     return replace(threat, eps=threat.eps * min(share, 1))
-
-
-@contextmanager
-def _training(model: nn.Module) -> Iterator[None]:
-    try:
-        model.train()
-        yield
-    finally:
-        model.eval()
 
 
 @contextmanager

@@ -44,7 +44,7 @@ def accuracy(surrogate: Surrogate, images: ImageSet, search: Ascent | None, thre
     classifier, right = surrogate.classifier, 0
     for batch, labels, ids in _pools(images, classifier):
         if search is not None:
-            batch = perturbed(surrogate, search, threat, batch, labels, Rng.seeded(seed, ids))
+            batch = perturbed(surrogate, search, threat, batch, labels, Rng.seeded(seed, ids).of_images(batch))
         right += int((classifier.predict(batch) == labels).sum())
     return sum(team().gather(right)) / len(images)
 
