@@ -6,9 +6,12 @@ from typing import Any
 import pandas as pd
 
 from epsball import api
+from epsball.api.jobs import model_for
 from epsball.attacks.heads import Heads
+from epsball.evaluation.cache import ResultCache
+from epsball.evaluation.samples import Samples
 from epsball.generation.sampling import DEFAULT_MODEL
-from epsball.messages import Unavailable
+from epsball.messages import Unavailable, silenced
 from epsball.models.model import Model
 from epsball.models.runtime import Device
 from epsball.shards import Shards, digest
@@ -16,6 +19,8 @@ from epsball.study.cells import Cell
 from epsball.study.resources import Resources
 from epsball.study.schema import DATA_KEYS, MODEL_KEYS
 from epsball.team import team
+
+_WITNESSED = 4
 
 
 def run_cell(
@@ -57,9 +62,15 @@ def run_cell(
 
 
 def _fit_heads(options: dict[str, Any], folder: Path, shards: Shards) -> dict[str, Any]:
-    data, table = options["images"], shards.table("heads", options["model"].fingerprint())
+    data, model = options["images"], options["model"]
+    device = options["device"]
+    cache = ResultCache(shards)
+    with silenced():  # fitting says it all again
+        samples = Samples.of(data, model_for(data, model, device), device, options.get("batch_size"))
+    table = cache.table("heads", samples.classifier, model.fingerprint(), samples.framing)
+    cache.witness(samples.classifier, "clean", samples.images(next(samples.pools(_WITNESSED))))
     settings = {key: value for key, value in options.items() if key not in ("model", "images", "device")}
-    key = digest(settings, data.source.stamp(), data.rows, data.labels, data.label_base)
+    key = digest(settings, data.source.stamp(), data.rows, samples.labels)
     heads = Heads.from_tensor(table.once(key, lambda: api.fit_heads(**options).to_tensor()))
     heads.save(folder / "heads.safetensors")
     return {"kind": "heads", **heads.about}
