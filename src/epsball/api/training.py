@@ -91,7 +91,7 @@ def train(
     with running("train", settings) as job:
         data = dataset(images, labels, training=True)
         extra = None if generated is None else dataset(generated, training=True)
-        tested = dataset(test) if test is not None else data.test() if data.test else None
+        tested = dataset(test).beside(data) if test is not None else data.test() if data.test else None
         held_out = held_out_count(len(data), validation)
         original = model_for(data, as_trainee(model), device)
         place = _device_for(original, data, device)

@@ -47,7 +47,7 @@ def train(
 ) -> None:
     """Train a robust model. Run the same command again to carry on after an interruption."""
     images, options = data.open(training=True), {key: value for key, value in vars(recipe).items() if value is not None}
-    tested = None if test is None else data.open_test(test).beside(images)
+    tested = None if test is None else data.open_test(test)
     loaded = loading.load(model, job.seed, pretrained=not fresh)
     result = eb.train(loaded, images, test=tested, out=out, overwrite=overwrite, **options, **vars(job))
     print_result(result.summary, out, as_json)

@@ -116,7 +116,7 @@ def _sample(data: Dataset, model: Model) -> tuple[list[int], Tensor]:
     assert data.labels is not None
     pool = data.rows if len(data) >= _SAMPLE else range(len(data.labels))
     order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(0))
-    example = data.source.read(data.rows[:1], model.framing)
+    example = data.read(data.rows[:1], model.framing)
     framing = replace(model.framing, channels=example.shape[1])
     rows = sorted(pool[position] for position in order[:_SAMPLE].tolist())
     with suppress(EpsballError):

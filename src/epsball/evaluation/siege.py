@@ -64,7 +64,7 @@ class Siege:
         self.labels = torch.empty(count, dtype=torch.long) if samples.labels is None else samples.labels.clone()
         self.rivals = torch.empty(count, width, dtype=torch.long)
         """Each image's most likely other classes."""
-        self.gaps = torch.empty(count, width, dtype=torch.float32)
+        self.gaps = torch.empty(count, width)
         """How far each rival's clean logit lies below the label's."""
         self._classify_clean()
         self.standing = self.clean_predictions == self.labels
@@ -227,7 +227,7 @@ class Siege:
                 answers = classifier.predict(images).cpu() if classifier.random else predictions(logits)
                 labels = answers.clamp_min(0) if self.samples.labels is None else self.labels[positions]
                 others = rivals(logits, labels, RIVALS)
-                gaps = (pick(logits, labels)[:, None] - logits.gather(1, others)).float()
+                gaps = (pick(logits, labels)[:, None] - logits.gather(1, others)).to(self.gaps)
                 done.append((positions, answers, labels, others, gaps, self._cache.shards.hashes(images)))
                 advance(len(positions))
         for positions, answers, labels, others, gaps, hashes in chain(*team().gather(done)):
