@@ -8,7 +8,7 @@ from typer import Option
 
 import epsball as eb
 from epsball.cli import options as o
-from epsball.cli.terminal import print_result
+from epsball.cli.terminal import print_result, say
 from epsball.messages import require
 from epsball.team import team
 
@@ -101,7 +101,7 @@ def fit_heads(
     images = data.open(training=True)
     heads = eb.fit_heads(loading.load(model, job.seed, blocks), images, to=to, batch_size=batch_size, **vars(job))
     heads.save(out)
-    print(f"Fitted heads to the {heads.about['fitted_to']} of {heads.about['images']} images: {out}")
+    say(f"Fitted heads to the {heads.about['fitted_to']} of {heads.about['images']} images: {out}")
 
 
 def _aim(text: str | None) -> int | str | None:

@@ -135,10 +135,11 @@ def _known_names(data: Dataset, model: ModelClasses) -> Sequence[str]:
     names = set(map(str, data.labels or ()))
     if model.names and are_all_among(names, model.names):
         return model.names
-    if model.count == 1000 and all(WORDNET_ID.fullmatch(name) for name in names):
-        from timm.data import ImageNetInfo
+    if all(WORDNET_ID.fullmatch(name) for name in names):
+        from timm.data import ImageNetInfo, infer_imagenet_subset
 
-        return list(ImageNetInfo().label_names())
+        if subset := infer_imagenet_subset({"num_classes": model.count}):
+            return list(ImageNetInfo(subset).label_names())
     if model.names:
         return model.names
     known = own_classes(data)
