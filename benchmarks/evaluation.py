@@ -11,7 +11,7 @@ from common import DEVICE, print_hardware, print_header, print_row, timed
 from pyautoattack import AutoAttack
 
 import epsball as eb
-from epsball.threat import parse_amount
+from epsball.core.threats import parse_amount
 
 
 def main():

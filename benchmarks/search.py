@@ -19,12 +19,12 @@ import torch
 
 import epsball as eb
 from epsball.attacks.attacker import Attacker
-from epsball.evaluation.fitting import Fitter
+from epsball.core.threats import parse_threat
 from epsball.evaluation.samples import Samples
-from epsball.models.classifier import Classifier
-from epsball.models.runtime import isolated
-from epsball.models.surrogate import Surrogate
-from epsball.threat import parse_threat
+from epsball.evaluation.transfer.fitting import Fitter
+from epsball.models.diagnostics import diagnose
+from epsball.models.fast.tuning import tune
+from epsball.runtime.isolation import isolated
 
 
 class Effects:
@@ -81,7 +81,7 @@ def main():
     data = eb.dataset(options.data, limit=options.images, training=True)
     samples = Samples.of(data, models[options.source[0]], None, None)
     images, labels = samples.images(torch.arange(len(samples))), samples.labels.to(samples.classifier.device)
-    surrogates = {name: Surrogate(Classifier(model, images)) for name, model in models.items()}
+    surrogates = {name: tune(diagnose(model, images)) for name, model in models.items()}
     fit, batches = Fitter(samples, samples.labels, ()), torch.arange(len(images)).split(options.batch)
     generator, deadline = np.random.default_rng(len(trials)), time.monotonic() + 60 * options.minutes
     groups = len(batches) * len(options.source)

@@ -23,8 +23,8 @@ from common import DEVICE, print_hardware, print_header, print_row, timed
 from torch.utils.flop_counter import FlopCounterMode
 
 import epsball as eb
-from epsball.models import kernels
-from epsball.models.runtime import pick_dtype
+from epsball.models.fast import onednn
+from epsball.runtime.devices import pick_dtype
 
 RESNET, DEIT, MOBILENET = "resnet18.a1_in1k", "deit_small_patch16_224.fb_in1k", "mobilenetv2_100.ra_in1k"
 CONVNEXT, SWIN = "convnext_tiny.fb_in1k", "swin_tiny_patch4_window7_224.ms_in1k"
@@ -92,7 +92,7 @@ CASES = [
 def matrix_rate(dtype):
     side = 2048 if DEVICE == "cpu" else 8192
     weight = torch.randn(side, side, device=DEVICE).to(dtype)
-    product = kernels.Linear(weight, None) if kernels.available(weight.device, dtype) else weight.matmul
+    product = onednn.Linear(weight, None) if onednn.available(weight.device, dtype) else weight.matmul
     return 2 * side**3 / min(timed(product, weight)[1] for _ in range(4))
 
 
@@ -166,7 +166,7 @@ def files(options):
     print_row(
         "load a model", CONVNEXT, "", *compared(timed(eb.load, CONVNEXT)[1], timed(peers.model, CONVNEXT)[1]), *blank
     )
-    from epsball.report import write_report
+    from epsball.results.report import write_report
 
     for count in (8, 1000):
         with tempfile.TemporaryDirectory() as folder:

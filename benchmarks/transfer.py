@@ -16,9 +16,9 @@ from peers import from_torchattack
 from scipy.stats import bootstrap
 
 import epsball as eb
-from epsball.models.classifier import Classifier
-from epsball.stats import wilson
-from epsball.threat import parse_amount
+from epsball.core.stats import wilson
+from epsball.core.threats import parse_amount
+from epsball.models.diagnostics import diagnose
 
 
 def peer_attack(text, model, images, labels, eps):
@@ -68,7 +68,7 @@ def main():
     model, eps = eb.load(options.source).to(DEVICE), parse_amount(options.eps, "eps")
     data = eb.dataset(options.data, label_base=options.label_base, skip=options.skip, limit=options.limit)
     images, labels = (tensor.to(DEVICE) for tensor in data.tensors(model))
-    judges = [Classifier(eb.load(name), images) for name in [*options.target, *filter(None, [options.unseen])]]
+    judges = [diagnose(eb.load(name), images) for name in [*options.target, *filter(None, [options.unseen])]]
 
     def right(batch):
         return np.stack([(judge.predict(batch) == labels).cpu().numpy() for judge in judges])

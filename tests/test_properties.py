@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 import epsball as eb
 from epsball.attacks.catalogue import BASES, MODIFIERS
-from epsball.grammar import options_of
-from epsball.models.loading import check_name
-from epsball.models.names import split_name
+from epsball.core.grammar import options_of
+from epsball.core.threats import parse_threat
+from epsball.models.loading.load import check_name
+from epsball.models.loading.names import split_name
 from epsball.study import dry_run
-from epsball.threat import parse_threat
 
 seeded = settings(
     max_examples=300, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

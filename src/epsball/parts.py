@@ -1,24 +1,24 @@
 """The dataclasses that attack strings stand for, as in `eb.Attack(parts.Ascent(20)) + parts.Momentum()`."""
 
-from epsball.attacks.apgd import Apgd
-from epsball.attacks.ascent import Ascent
-from epsball.attacks.attention import ForwardRefinement, PayNoAttention, TokenGradientRegularisation
-from epsball.attacks.auto import Auto
-from epsball.attacks.backward import SkipGradient, SmoothBackward
-from epsball.attacks.carlini import CarliniWagner
-from epsball.attacks.demon import MaxwellsDemon
-from epsball.attacks.exits import SelfEnsemble, TokenRefinement
-from epsball.attacks.fab import Fab
-from epsball.attacks.jsma import Jsma
-from epsball.attacks.mosaics import BlockShuffle, RandomOperators, StructureInvariance
-from epsball.attacks.nes import Nes
+from epsball.attacks.edits.attention import ForwardRefinement, PayNoAttention, TokenGradientRegularisation
+from epsball.attacks.edits.backward import SkipGradient, SmoothBackward
+from epsball.attacks.edits.exits import SelfEnsemble, TokenRefinement
+from epsball.attacks.edits.maxwells_demon import MaxwellsDemon
 from epsball.attacks.objective import Objective
 from epsball.attacks.rules import Compression, FlatRegion, Momentum, Nesterov, TranslationInvariance, VarianceTuning
-from epsball.attacks.square import Square
-from epsball.attacks.tones import Admix, Colour, Fade, Noise, PatchOut, ScaleInvariance
-from epsball.attacks.universal import Universal
-from epsball.attacks.views import DiverseInputs, DiversityEnsemble, Turn, Zoom
-from epsball.losses import CrossEntropy, Dlr, Logit, Margin
+from epsball.attacks.searches.apgd import Apgd
+from epsball.attacks.searches.ascent import Ascent
+from epsball.attacks.searches.auto import Auto
+from epsball.attacks.searches.cw import CarliniWagner
+from epsball.attacks.searches.fab import Fab
+from epsball.attacks.searches.jsma import Jsma
+from epsball.attacks.searches.nes import Nes
+from epsball.attacks.searches.square import Square
+from epsball.attacks.searches.universal import Universal
+from epsball.attacks.views.blockwise import BlockShuffle, RandomOperators, StructureInvariance
+from epsball.attacks.views.geometric import DiverseInputs, DiversityEnsemble, Turn, Zoom
+from epsball.attacks.views.photometric import Admix, Colour, Fade, Noise, PatchOut, ScaleInvariance
+from epsball.core.losses import CrossEntropy, Dlr, Logit, Margin
 
 __all__ = [
     "Admix",

@@ -8,17 +8,17 @@ from epsball.api.jobs import Result
 from epsball.api.training import Training, train
 from epsball.attacks.attack import Attack
 from epsball.attacks.catalogue import PAPER_ATTACKS, parse_attack
-from epsball.attacks.heads import Heads
+from epsball.attacks.edits.heads import Heads
 from epsball.attacks.objective import Edit, Pass, View
 from epsball.attacks.rules import Position, Rule
+from epsball.core.losses import Goal
+from epsball.core.rng import Rng
 from epsball.data.dataset import Dataset
-from epsball.data.opening import dataset
-from epsball.losses import Goal
-from epsball.messages import EpsballError, EpsballWarning
-from epsball.models.loading import load
+from epsball.data.loading import dataset
+from epsball.models.loading.load import load
 from epsball.models.model import Model
-from epsball.rng import Rng
-from epsball.team import teamwork
+from epsball.runtime.distributed import teamwork
+from epsball.runtime.messages import EpsballError, EpsballWarning
 
 __all__ = [
     "PAPER_ATTACKS",

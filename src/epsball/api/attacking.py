@@ -10,23 +10,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from epsball import outputs
 from epsball.api.jobs import Folder, Job, Result, model_for, running, several
 from epsball.attacks.attack import Attack, describe
 from epsball.attacks.catalogue import parse_attack
-from epsball.attacks.heads import Heads
+from epsball.attacks.edits.heads import Heads
+from epsball.core.stats import share, wilson
+from epsball.core.threats import Amount, parse_amount, parse_threat
 from epsball.data.dataset import Dataset
-from epsball.data.opening import dataset
+from epsball.data.loading import dataset
 from epsball.data.sources import Tensors
-from epsball.evaluation.rates import NO_AIM
 from epsball.evaluation.settings import Settings
-from epsball.evaluation.transfer import Plan, Transfer
-from epsball.models.loading import ModelLike, load
+from epsball.evaluation.transfer.job import Transfer, TransferPlan
+from epsball.evaluation.transfer.rates import NO_AIM
+from epsball.models.loading.load import ModelLike, load
 from epsball.models.model import Model
-from epsball.models.runtime import Device
-from epsball.stats import share, wilson
-from epsball.team import team
-from epsball.threat import Amount, parse_amount, parse_threat
+from epsball.results import outputs
+from epsball.runtime.devices import Device
+from epsball.runtime.distributed import process_group
 
 HeadsLike = Heads | str | PathLike[str]
 
@@ -88,8 +88,10 @@ def attack(
         threat, attacks = parse_threat(eps, norm), _attacks([attack], steps, passes, step_size)
         data = dataset(images, labels)
         models = [model_for(data, model, device)]
-        rounds = out is not None or data.path is not None
-        plan = Plan(models, models, attacks, threat, targets, _heads(heads), False, True, rounds, out is not None)
+        quantize = out is not None or data.path is not None
+        plan = TransferPlan(
+            models, models, attacks, threat, targets, _heads(heads), False, True, quantize, out is not None
+        )
         work = _prepare(job, plan, data, settings, out, overwrite)
         given = data.source.images if isinstance(data.source, Tensors) else torch.empty(0, *work.image_shape)
         kept: list[Tensor] = []
@@ -116,7 +118,10 @@ def attack(
         success = torch.tensor(rows.success.to_numpy(bool), device=given.device)
         # The processes took the pools in turn.
         pools = [
-            pool.to(given.device) for turn in zip_longest(*team().gather(kept)) for pool in turn if pool is not None
+            pool.to(given.device)
+            for turn in zip_longest(*process_group().gather(kept))
+            for pool in turn
+            if pool is not None
         ]
         made = torch.cat([given.new_empty(0, *given.shape[1:], dtype=torch.float32), *pools])
         queries = torch.tensor(rows.queries.to_numpy(int))
@@ -158,14 +163,16 @@ def transfer(
         threat, parsed = parse_threat(eps, norm, 16 / 255), _attacks(several(attacks), steps, passes, step_size)
         data = dataset(images, labels)
         from_, to = _models(several(sources), several(targets), data, device)
-        rounds = data.path is not None
-        plan = Plan(from_, to, parsed, threat, aim, _heads(heads), only_correct, False, rounds, out is not None)
+        quantize = data.path is not None
+        plan = TransferPlan(
+            from_, to, parsed, threat, aim, _heads(heads), only_correct, False, quantize, out is not None
+        )
         work = _prepare(job, plan, data, settings, out, overwrite)
         rows, summary = work.run()
         return job.finish(summary, rows, work.examples, [*from_, *to])
 
 
-def _prepare(job: Job, plan: Plan, data: Dataset, settings: Settings, out: Folder, overwrite: bool) -> Transfer:
+def _prepare(job: Job, plan: TransferPlan, data: Dataset, settings: Settings, out: Folder, overwrite: bool) -> Transfer:
     head_files = [heads.path for heads in plan.heads if heads.path is not None]
     job.write_to(out, overwrite, data, [*plan.sources, *plan.targets], other_inputs=head_files)
     job.identify(
@@ -182,7 +189,7 @@ def _prepare(job: Job, plan: Plan, data: Dataset, settings: Settings, out: Folde
     )
     work = Transfer(plan, data, settings, job.shards)
     job.begin(data=work.inputs, computation=job.folder and work.behaviours)
-    for heads in work.heads if job.folder and team().leads else ():
+    for heads in work.heads if job.folder and process_group().is_main else ():
         heads.save(f"{job.folder}/heads/{heads.fingerprint()}.safetensors")
     return work
 

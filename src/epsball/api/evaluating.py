@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from epsball.api.jobs import Folder, Result, model_for, running, several
-from epsball.data.opening import dataset
-from epsball.evaluation.robustness import Robustness
+from epsball.core.threats import Amount, parse_threat
+from epsball.data.loading import dataset
+from epsball.evaluation.robustness.job import Robustness
 from epsball.evaluation.settings import Settings
-from epsball.models.loading import ModelLike
-from epsball.models.runtime import Device
-from epsball.threat import Amount, parse_threat
+from epsball.models.loading.load import ModelLike
+from epsball.runtime.devices import Device
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def evaluate(
         job.write_to(out, overwrite, data, [loaded])
         job.identify(models=job.models, threats=repr(threats), suite=suite, seed=seed, precision=precision)
         work = Robustness(loaded, data, threats, suite, settings, job.shards, illustrated=out is not None)
-        job.begin(data=work.inputs, computation=job.folder and [work.samples.classifier.behaviour(with_gradient=True)])
+        job.begin(data=work.inputs, computation=job.folder and work.behaviours)
         home, classifier = getattr(images, "device", "cpu"), work.samples.classifier
         kept = torch.empty(len(data) * keep_images, *classifier.example.shape[1:], dtype=classifier.dtype, device=home)
         for positions in work.samples.pools(classifier.batch_size) if keep_images else ():

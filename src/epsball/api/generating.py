@@ -8,19 +8,19 @@ from typing import Any
 
 import torch
 
-from epsball import store
 from epsball.api.jobs import running
 from epsball.data.decoding import to_picture
-from epsball.data.opening import dataset
+from epsball.data.loading import dataset
 from epsball.evaluation.normalisation import mention_guess
 from epsball.evaluation.settings import Settings
-from epsball.files import write_atomically
 from epsball.generation.sampling import DEFAULT_MODEL, Generator
-from epsball.messages import note, require
-from epsball.models.classifier import Classifier
-from epsball.models.loading import ModelLike, as_model
-from epsball.models.runtime import Device, pick_device
-from epsball.team import team
+from epsball.models.diagnostics import diagnose
+from epsball.models.loading.load import ModelLike, as_model
+from epsball.results.folder import locked
+from epsball.runtime.devices import Device, pick_device
+from epsball.runtime.distributed import process_group
+from epsball.runtime.files import write_atomically
+from epsball.runtime.messages import note, require
 
 
 def generate(
@@ -45,7 +45,7 @@ def generate(
     to a larger `count`. Pass the folder to `train` as `generated`.
     """
     from epsball.generation.selection import check_same_work, fill
-    from epsball.generation.shards import FORMAT_VERSION, Shards
+    from epsball.generation.shards import FORMAT_VERSION, GeneratedShards
 
     require(count >= 1, f"--count must be at least 1, not {count}.")
     require(0 <= min_confidence < 1, f"--min-confidence lies in [0, 1), not {min_confidence}.")
@@ -53,26 +53,26 @@ def generate(
     folder = Path(out).expanduser()
     require(_is_free_or_ours(folder), f"{folder} holds other files. Choose an empty folder as --out.")
     with running("generate", Settings(seed, device=device)), ExitStack() as stack:
-        team().lead(lambda: stack.enter_context(store.locked(folder)))
+        process_group().on_main(lambda: stack.enter_context(locked(folder)))
         model, place = as_model(labeller), pick_device(device)
         mention_guess(model)
         source = Generator(generator, sampler, steps, seed, place, precision)
         source.batch_size = batch_size or min(source.batch_size, count)
-        classifier = Classifier(model, source(range(1)), place)
+        classifier = diagnose(model, source(range(1)), place)
         about = source.about | {
             "labeller_hash": model.fingerprint(),
             "labeller_version": model.version,
             "min_confidence": min_confidence,
             "balance": balance,
         }
-        shards = Shards(folder, about, source.settings, classifier.classes, model.class_names)
+        shards = GeneratedShards(folder, about, source.settings, classifier.classes, model.class_names)
         check_same_work(shards, source, classifier)
         if shards.kept:
             note(f"{folder} already holds {shards.kept} images of this job.")
         fill(shards, source, classifier, count, min_confidence, balance)
         summary = {"format_version": FORMAT_VERSION, "kind": "generate", "images": shards.kept, "drawn": shards.drawn}
         summary |= about | {"labeller": model.name, "class_counts": shards.counts.tolist()}
-        team().lead(lambda: _describe(folder, summary))
+        process_group().on_main(lambda: _describe(folder, summary))
         return summary
 
 

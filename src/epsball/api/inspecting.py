@@ -6,16 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from epsball.api.jobs import model_for, running
-from epsball.attacks.heads import Heads
-from epsball.data.opening import dataset
-from epsball.evaluation import head_fitting
+from epsball.attacks.edits.heads import Heads
+from epsball.data.loading import dataset
 from epsball.evaluation.samples import Samples
 from epsball.evaluation.settings import Settings
-from epsball.messages import require
+from epsball.evaluation.transfer import head_fitting
+from epsball.models.fast.tuning import tune
 from epsball.models.gradcam import GradCam
-from epsball.models.loading import ModelLike
-from epsball.models.runtime import Device
-from epsball.models.surrogate import Surrogate
+from epsball.models.loading.load import ModelLike
+from epsball.runtime.devices import Device
+from epsball.runtime.messages import require
 
 
 def gradcam(
@@ -68,4 +68,6 @@ def fit_heads(
         require(to != "labels" or samples.labels is not None, "This data has no labels to fit heads to.")
         plenty = samples.labels is not None and len(samples) >= 10 * samples.classifier.classes
         to_labels = to == "labels" or (to == "auto" and plenty)
-        return head_fitting.fit_heads(Surrogate(samples.classifier, precision), samples, seed, to_labels=to_labels)
+        return head_fitting.fit_heads(
+            tune(samples.classifier, precision, needs_gradients=False), samples, seed, to_labels=to_labels
+        )

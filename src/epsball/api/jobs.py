@@ -11,22 +11,24 @@ from typing import Any
 
 import pandas as pd
 
-from epsball import outputs, store
 from epsball.data.dataset import Dataset
-from epsball.evaluation.gallery import Example
 from epsball.evaluation.normalisation import with_best_normalisation
 from epsball.evaluation.settings import Settings
-from epsball.files import CARD
-from epsball.messages import DiskFull, Messages, collecting, require
-from epsball.models.loading import ModelLike, as_model
+from epsball.models.loading.load import ModelLike, as_model
 from epsball.models.model import Ensemble, Model
-from epsball.models.runtime import Device, isolated, pick_device
-from epsball.shards import Shards
-from epsball.team import team
+from epsball.results import outputs
+from epsball.results.folder import FORMAT_VERSION, SCRATCH, SHARDS, OutputLock
+from epsball.results.outputs import Example
+from epsball.results.shards import ShardStore
+from epsball.runtime.devices import Device, pick_device
+from epsball.runtime.distributed import process_group
+from epsball.runtime.files import CARD
+from epsball.runtime.isolation import isolated
+from epsball.runtime.messages import DiskFull, Messages, collecting, require
 
 Folder = str | PathLike[str] | None
 
-_common_shards: ContextVar[Shards | None] = ContextVar("shards", default=None)
+_common_shards: ContextVar[ShardStore | None] = ContextVar("shards", default=None)
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,8 @@ class Job:
         self._kind, self._messages, self._stack = kind, messages, stack
         self.folder: Path | None = None
         """Where to write. Its contents move to the real folder when the job succeeds."""
-        self.shards = Shards()
-        self._claim: store.Claim | None = None
+        self.shards = ShardStore()
+        self._claim: OutputLock | None = None
         self._record: dict[str, Any] = {}
 
     def write_to(
@@ -80,12 +82,15 @@ class Job:
 
         def claim() -> Path:
             inputs = _paths_of([*([] if data is None else [data]), *other_inputs])
-            self._claim = store.Claim(folder, inputs, overwrite, lasting, self._stack)
+            self._claim = OutputLock(folder, inputs, overwrite, lasting, self._stack)
             return self._claim.workspace
 
-        workspace = team().lead(claim)
-        self.folder, self.shards = folder / store.SCRATCH, _common_shards.get() or Shards(workspace / store.SHARDS)
-        require(all(team().gather(self.folder.is_dir())), f"Not every node sees {folder}. Put --out on a shared disk.")
+        workspace = process_group().on_main(claim)
+        self.folder, self.shards = folder / SCRATCH, _common_shards.get() or ShardStore(workspace / SHARDS)
+        require(
+            all(process_group().gather(self.folder.is_dir())),
+            f"Not every node sees {folder}. Put --out on a shared disk.",
+        )
         self.record(None if data is None else data.path, used)
         self.identify(kind=self._kind)
         return workspace
@@ -105,17 +110,17 @@ class Job:
     def begin(self, **identity: Any) -> None:
         """The last of the checks."""
         self.identify(**identity)
-        self._with_claim(store.Claim.begin)
+        self._with_claim(OutputLock.begin)
 
     def finish(
         self, summary: dict[str, Any], rows: pd.DataFrame, examples: Sequence[Example], models: Sequence[Model] = ()
     ) -> Result:
-        summary = {"format_version": store.FORMAT_VERSION, "kind": self._kind, **summary, **self._record}
-        summary["preprocessing"] = {one.name: one.preprocessing() for model in models for one in _members(model)}
+        summary = {"format_version": FORMAT_VERSION, "kind": self._kind, **summary, **self._record}
+        summary["preprocessing"] = {one.name: one.describe_input() for model in models for one in _members(model)}
         summary |= {"examples": [example.captions for example in examples], **asdict(self._messages)}
 
-        def write(claim: store.Claim) -> None:
-            from epsball.report import write_report  # its libraries take a while to import
+        def write(claim: OutputLock) -> None:
+            from epsball.results.report import write_report  # its libraries take a while to import
 
             assert self.folder is not None
             outputs.write_result(self.folder, summary, rows, examples)
@@ -125,9 +130,9 @@ class Job:
         self._with_claim(write)
         return Result(summary, rows, summary["warnings"])
 
-    def _with_claim(self, work: Callable[[store.Claim], None]) -> None:
+    def _with_claim(self, work: Callable[[OutputLock], None]) -> None:
         if self.folder is not None:
-            team().lead(lambda: None if self._claim is None else work(self._claim))
+            process_group().on_main(lambda: None if self._claim is None else work(self._claim))
 
 
 def _members(model: Model) -> Sequence[Model]:
@@ -157,7 +162,7 @@ def running(kind: str, settings: Settings) -> Iterator[Job]:
 
 
 @contextmanager
-def sharing_shards(shards: Shards) -> Iterator[None]:
+def sharing_shards(shards: ShardStore) -> Iterator[None]:
     """The jobs inside use one set of shards, so that none repeats another's work."""
     token = _common_shards.set(shards)
     try:

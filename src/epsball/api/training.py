@@ -9,25 +9,27 @@ from torch import Tensor
 
 from epsball.api.jobs import Folder, Result, model_for, running
 from epsball.attacks.attack import describe
+from epsball.core.batch import evenly_spread
+from epsball.core.hashing import digest
+from epsball.core.threats import Amount, parse_amount
 from epsball.data.dataset import Dataset
-from epsball.data.opening import dataset
+from epsball.data.loading import dataset
 from epsball.evaluation.settings import Settings
-from epsball.messages import require, silenced, warn
-from epsball.models import trained
-from epsball.models.classifier import Classifier, require_same_classes
-from epsball.models.loading import ModelLike, as_trainee
+from epsball.models.diagnostics import diagnose, require_same_classes
+from epsball.models.loading import trained
+from epsball.models.loading.load import ModelLike, as_trainee
 from epsball.models.model import Model
-from epsball.models.runtime import Device
-from epsball.rows import evenly_spread
-from epsball.shards import digest
-from epsball.team import team
-from epsball.threat import Amount, parse_amount
-from epsball.training import checkpoints, recipes, watch
+from epsball.models.signature import Identity
+from epsball.runtime.devices import Device
+from epsball.runtime.distributed import process_group
+from epsball.runtime.messages import require, silenced, warn
+from epsball.training import checkpoints, recipes
 from epsball.training.adapting import adapt, private_copy
-from epsball.training.loop import Material, Trainer, relabelled
-from epsball.training.material import held_out_count, read_images, split
+from epsball.training.loop import Trainer, TrainingData, relabelled
 from epsball.training.plan import Options, Plan
 from epsball.training.scoring import before_and_after
+from epsball.training.training_data import held_out_count, read_images, split
+from epsball.training.validation import accuracy
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,7 @@ def train(
         place = _device_for(original, data, device)
         adapted = adapt(original, data, place)
         trainee, teacher = adapted.model, None if source is None else model_for(data, source, place)
-        example = data.read(data.rows[:2], trainee.framing)
+        example = data.read(data.rows[:2], trainee.preprocessing)
         plan = Plan.of(
             options,
             fresh=adapted.fresh,
@@ -107,7 +109,7 @@ def train(
             generated=len(extra or ()),
         )
         if teacher is not None:
-            pair = [Classifier(one, example, place) for one in (teacher, trainee)]
+            pair = [diagnose(one, example, place) for one in (teacher, trainee)]
             same = pair[0].classes == pair[1].classes
             require(same, f"The source {teacher.name} must have the data's classes. Train it on the data first.")
             require_same_classes(pair, "Training on transferred examples")
@@ -120,7 +122,7 @@ def train(
         drawn = unseen = None if extra is None else read_images(extra, trainee, place, "generated images")
         if drawn is not None and "generated" in wanted:
             drawn, unseen = split(drawn, held_out_count(len(drawn), None), seed)
-        trainer = Trainer(adapted, plan, Material(real, checked, drawn, teacher), precision)
+        trainer = Trainer(adapted, plan, TrainingData(real, checked, drawn, teacher), precision)
 
         models = [trainee] if teacher is None else [trainee, teacher]
         other_data = [one for one in (tested, extra) if one is not None]
@@ -132,10 +134,13 @@ def train(
                 data=digest(real.pixels, real.labels),
                 generated=drawn and digest(drawn.pixels, drawn.labels),
                 models=[_starting_point(trainee, adapted.fresh), teacher and teacher.fingerprint()],
-                computation=[_structure(trainee, example), teacher and Classifier(teacher, example, place).behaviour()],
+                computation=[
+                    _structure(trainee, example),
+                    teacher and Identity(diagnose(teacher, example, place)).behaviour(),
+                ],
                 precision=precision,
             )
-            team().lead(lambda: trained.write_card(folder, trainee))
+            process_group().on_main(lambda: trained.write_card(folder, trainee))
             checkpoints.resume(trainer, folder)
         trainer.run(lambda: checkpoints.save(trainer, folder) if folder else None)
 
@@ -145,10 +150,10 @@ def train(
         summary |= {"training_images": len(real), "held_out_images": held_out, "generated_images": len(drawn or ())}
         summary |= {"training_seconds": sum(epoch.seconds for epoch in trainer.history)}
         if unseen is not None and plan.phases[-1].examples == "generated":  # the paper's "DDPM accuracy"
-            own = relabelled(unseen, trainer.surrogate_of(trainer.model_with("phase start")).classifier)
+            own = relabelled(unseen, trainer.fast_model_of(trainer.model_with("phase start")).classifier)
             threat = plan.threat(plan.judged_phase)
             summary["unseen_generated_images"] = len(own)
-            summary["generated_accuracy"] = watch.accuracy(trainer.surrogate_of(best), own, None, threat, seed)
+            summary["generated_accuracy"] = accuracy(trainer.fast_model_of(best), own, None, threat, seed)
         job.record(data.path, [best, *models[1:]])
         result = job.finish(summary, rows, examples, [best])
         figures = {name: summary[name] for name in ("clean_accuracy", "robust_accuracy", "interval", "history")}
@@ -158,25 +163,26 @@ def train(
 def _device_for(model: Model, data: Dataset, asked: Device) -> torch.device:
     """Where the model runs, since it may hold tensors that cannot be moved."""
     with silenced():
-        return Classifier(model, data.read(data.rows[:1], model.framing), asked).device
+        return diagnose(model, data.read(data.rows[:1], model.preprocessing), asked).device
 
 
 def _starting_point(model: Model, fresh: bool) -> str:
     """Fresh weights differ each time that they are made, and a resumed run replaces them anyway."""
     preprocessing = (
-        model.framing,
+        model.preprocessing,
         model.size,
         model.class_names,
         *(v is None or v.tolist() for v in (model.mean, model.std)),
     )
-    return digest(model, preprocessing, fresh or model.fingerprint())
+    stored_form = repr(preprocessing).replace("Preprocessing(", "Framing(", 1)  # as format 1 has it
+    return digest(model, f"{stored_form};".encode(), fresh or model.fingerprint())
 
 
 def _structure(model: Model, example: Tensor) -> str:
     """What the model's code does with whatever weights it has, in eval mode and in training."""
     with silenced():
-        classifier = Classifier(private_copy(model), example, next(model.parameters()).device)
-    return digest(classifier.signature.structure, classifier.training_signature().structure)
+        classifier = diagnose(private_copy(model), example, next(model.parameters()).device)
+    return Identity(classifier).structure_in_training()
 
 
 def _spread(data: Dataset, limit: int) -> Dataset:

@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
-from epsball.attacks.ascent import Ascent
 from epsball.attacks.driver import Search
-from epsball.attacks.heads import Heads
+from epsball.attacks.edits.heads import Heads
 from epsball.attacks.objective import Edit, Exits, Objective, View
 from epsball.attacks.rules import Momentum, Rule
-from epsball.losses import Loss
-from epsball.messages import EpsballError, require
-from epsball.shards import digest
+from epsball.attacks.searches.ascent import Ascent
+from epsball.core.hashing import digest
+from epsball.core.losses import Loss
+from epsball.runtime.messages import EpsballError, require
 
 _LONGEST_STEP = 10**7
 

@@ -6,22 +6,22 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from epsball.attacks.ascent import Ascent
 from epsball.attacks.attack import Attack
-from epsball.attacks.auto import Auto
-from epsball.attacks.driver import Outcome, Patience, run
+from epsball.attacks.driver import EarlyStop, Outcome, run
 from epsball.attacks.problem import Problem
-from epsball.losses import Goal, predictions, rivals
-from epsball.messages import OutOfMemory, note, require, warn
+from epsball.attacks.searches.ascent import Ascent
+from epsball.attacks.searches.auto import Auto
+from epsball.core.batch import joined, select
+from epsball.core.losses import Goal, predictions, rivals
+from epsball.core.rng import Rng
+from epsball.core.threats import Threat
 from epsball.models.classifier import Classifier
-from epsball.models.runtime import is_out_of_memory
+from epsball.models.fast.model import FastModel
 from epsball.models.scores import magnitude
-from epsball.models.surrogate import Surrogate
-from epsball.progress import Advance, ignore
-from epsball.rng import Rng
-from epsball.rows import joined, select
-from epsball.team import team
-from epsball.threat import Threat
+from epsball.runtime.devices import is_out_of_memory
+from epsball.runtime.distributed import process_group
+from epsball.runtime.messages import OutOfMemory, note, require, warn
+from epsball.runtime.progress import Advance, ignore
 
 _DECISIVE = 1e-5
 """The margin, as a share of the largest logit, that survives a change of batch size or fp32 kernel."""
@@ -29,13 +29,13 @@ _DECISIVE = 1e-5
 
 @dataclass(frozen=True)
 class Attacker:
-    surrogate: Surrogate
+    fast_model: FastModel
     attack: Attack
     threat: Threat
     seed: int = 0
     white_box: bool = False
-    """Only the surrogate's own model is to be fooled, so searches may stop at their first success."""
-    rounds: bool = False
+    """Only the fast model's own model is to be fooled, so searches may stop at their first success."""
+    quantize: bool = False
     """Results are rounded to 8 bits, as a file holds them."""
 
     def check(self) -> None:
@@ -43,28 +43,28 @@ class Attacker:
         search, name = self.attack.search, self.attack.name
         require(self.threat.norm in search.norms, f"{name} works with --norm {' or '.join(search.norms)}.")
         require(
-            not search.needs_gradients or self.surrogate.differentiable,
-            f"{name} needs gradients, and {self.surrogate.classifier.model.name} gives none. Use square or nes.",
+            not search.needs_gradients or self.fast_model.capabilities.offers("gradients"),
+            f"{name} needs gradients, and {self.fast_model.name} gives none. Use square or nes.",
         )
-        self.attack.objective.check(self.surrogate)
+        self.attack.objective.check(self.fast_model)
         if isinstance(search, Ascent) and search.stride(self.threat.eps) * search.steps < self.threat.eps * (1 - 1e-6):
             warn(
                 f"{name}'s steps add up to less than eps, so it cannot use its whole budget. Take more or longer ones."
             )
 
     def problem(self, clean: Tensor, goal: Goal, ids: Tensor) -> Problem:
-        threat = self.threat.for_8_bits() if self.rounds else self.threat
+        threat = self.threat.for_8_bits() if self.quantize else self.threat
         rng = Rng.seeded(self.seed, ids.to(clean.device)).of_images(clean)
-        return Problem.fresh(self.surrogate, self.attack.objective, threat, clean, goal, rng)
+        return Problem.fresh(self.fast_model, self.attack.objective, threat, clean, goal, rng)
 
     def __call__(
-        self, clean: Tensor, goal: Goal, ids: Tensor, advance: Advance = ignore, patience: Patience | None = None
+        self, clean: Tensor, goal: Goal, ids: Tensor, advance: Advance = ignore, early_stop: EarlyStop | None = None
     ) -> Outcome:
         """Attacks a pool. If the search's state leaves no room for the model, each half is taken in turn."""
-        classifier = self.surrogate.classifier
+        classifier = self.fast_model.classifier
         batch_size = classifier.batch_size
         try:
-            outcome = self._cascade(clean, goal, ids, advance, patience)
+            outcome = self._cascade(clean, goal, ids, advance, early_stop)
         except (OutOfMemory, RuntimeError, MemoryError) as error:
             if not isinstance(error, OutOfMemory) and not is_out_of_memory(error):
                 raise
@@ -78,18 +78,20 @@ class Attacker:
         classifier.batch_size, half = batch_size, len(clean) // 2
         note(f"Memory ran out, so {self.attack.name} works on fewer images at a time.")
         return joined(
-            self(*select((clean, goal, ids), slice(half)), advance, patience),
-            self(*select((clean, goal, ids), slice(half, None)), advance, patience and _shifted(patience, half)),
+            self(*select((clean, goal, ids), slice(half)), advance, early_stop),
+            self(*select((clean, goal, ids), slice(half, None)), advance, early_stop and _shifted(early_stop, half)),
         )
 
-    def _cascade(self, clean: Tensor, goal: Goal, ids: Tensor, advance: Advance, patience: Patience | None) -> Outcome:
+    def _cascade(
+        self, clean: Tensor, goal: Goal, ids: Tensor, advance: Advance, early_stop: EarlyStop | None
+    ) -> Outcome:
         """A cascade over restarts and rival classes: each attempt gets the images that no earlier one solved."""
         whole = self.problem(clean, goal, ids)
         goals = self._goals(whole) * self.attack.restarts
         if len(goals) == 1:
-            return self._attempt(replace(whole, goal=goals[0]), advance, patience)
+            return self._attempt(replace(whole, goal=goals[0]), advance, early_stop)
         best = Outcome(
-            clean.clone(), torch.zeros_like(goal.labels, dtype=torch.bool), whole.unknown_margin(), whole.tally
+            clean.clone(), torch.zeros_like(goal.labels, dtype=torch.bool), whole.unknown_margin(), whole.count
         )
         for index, aimed in enumerate(goals):
             rows = (~best.solved).nonzero()[:, 0]
@@ -97,12 +99,12 @@ class Attacker:
             if len(rows) == 0:
                 continue
             problem = replace(whole, goal=aimed, rng=whole.rng.at("attempt", index)).take(rows)
-            outcome = self._attempt(problem, lambda amount: advance(amount / len(goals)), patience)
+            outcome = self._attempt(problem, lambda amount: advance(amount / len(goals)), early_stop)
             solved = outcome.solved if self._stops_early else self._confirm(outcome.images, problem)
             better = solved | (outcome.closest >= best.closest[rows])
             best.images[rows[better]], best.closest[rows[better]] = outcome.images[better], outcome.closest[better]
             best.solved[rows] = solved
-            best.tally.put(rows, outcome.tally)
+            best.count.put(rows, outcome.count)
         return best
 
     @property
@@ -110,19 +112,19 @@ class Attacker:
         return self.white_box and self.attack.search.stops_early
 
     def _goals(self, problem: Problem) -> list[Goal]:
-        goal, classifier = problem.goal, self.surrogate.classifier
+        goal, classifier = problem.goal, self.fast_model.classifier
         if not self.attack.rivals or goal.targets is not None:
             return [goal]
         logits = classifier.logits_in_batches(problem.clean)
         return [Goal(goal.labels, rival, any_class=True) for rival in rivals(logits, goal.labels, self.attack.rivals).T]
 
-    def _attempt(self, problem: Problem, advance: Advance, patience: Patience | None) -> Outcome:
+    def _attempt(self, problem: Problem, advance: Advance, early_stop: EarlyStop | None) -> Outcome:
         search = self.attack.search.suited_to(problem.threat)
         if isinstance(search, Auto):
             outcome = search.run(problem, self._confirm, advance)
         else:
-            outcome = run(search, problem, self._confirm if self._stops_early else None, patience, advance)
-        if not self.rounds:
+            outcome = run(search, problem, self._confirm if self._stops_early else None, early_stop, advance)
+        if not self.quantize:
             return outcome
         if search.minimises_distance:  # the smallest change that works seldom still works once it is rounded
             for growth in (1.1, 1.2, 1.5, 2, 100):
@@ -132,8 +134,8 @@ class Attacker:
         return replace(outcome, images=self.threat.to_8_bits(outcome.images, problem.clean))
 
     def _confirm(self, images: Tensor, problem: Problem) -> Tensor:
-        scores = self.surrogate.classifier.verdict(
-            self.threat.to_8_bits(images, problem.clean) if self.rounds else images
+        scores = self.fast_model.classifier.verdict(
+            self.threat.to_8_bits(images, problem.clean) if self.quantize else images
         )
         margin = problem.goal.margin(scores)
         is_tie = margin == 0  # as between whole or clipped scores, where the first class wins
@@ -141,13 +143,13 @@ class Attacker:
         return is_decisive & problem.goal.is_reached_by(predictions(scores))
 
 
-def _shifted(patience: Patience, first_place: int) -> Patience:
-    return lambda step, places, closest: patience(step, places + first_place, closest)
+def _shifted(early_stop: EarlyStop, first_place: int) -> EarlyStop:
+    return lambda step, places, closest: early_stop(step, places + first_place, closest)
 
 
 def full_pool_size(classifier: Classifier) -> int:
     """How many images a search works on at once: several of the model's batches, but few enough to stay in cache."""
-    batch_size, values = classifier.first_batch_size, 2**21 if classifier.device.type == "cpu" else 2**25
+    batch_size, values = classifier.full_batch_size, 2**21 if classifier.device.type == "cpu" else 2**25
     return max(values // classifier.example.numel() // batch_size, 1) * batch_size
 
 
@@ -155,8 +157,8 @@ def pool_size(classifier: Classifier, images: int) -> int:
     """Small enough to keep every GPU busy. CPUs keep whole pools, so that any team does the same arithmetic."""
     if classifier.device.type == "cpu":
         return full_pool_size(classifier)
-    pools_each = max(math.ceil(images / (full_pool_size(classifier) * team().size)), 1)
-    return max(math.ceil(images / (pools_each * team().size)), 1)
+    pools_each = max(math.ceil(images / (full_pool_size(classifier) * process_group().size)), 1)
+    return max(math.ceil(images / (pools_each * process_group().size)), 1)
 
 
 def precision_for(asked: str, threat: Threat, example: Tensor, needs_exact_scores: bool = False) -> str:

@@ -6,19 +6,11 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from epsball.attacks.apgd import Apgd
-from epsball.attacks.ascent import Ascent
 from epsball.attacks.attack import Attack, Part
-from epsball.attacks.attention import ForwardRefinement, PayNoAttention, TokenGradientRegularisation
-from epsball.attacks.auto import Auto
-from epsball.attacks.backward import SkipGradient, SmoothBackward
-from epsball.attacks.carlini import CarliniWagner
-from epsball.attacks.demon import MaxwellsDemon
-from epsball.attacks.exits import SelfEnsemble, TokenRefinement
-from epsball.attacks.fab import Fab
-from epsball.attacks.jsma import Jsma
-from epsball.attacks.mosaics import BlockShuffle, RandomOperators, StructureInvariance
-from epsball.attacks.nes import Nes
+from epsball.attacks.edits.attention import ForwardRefinement, PayNoAttention, TokenGradientRegularisation
+from epsball.attacks.edits.backward import SkipGradient, SmoothBackward
+from epsball.attacks.edits.exits import SelfEnsemble, TokenRefinement
+from epsball.attacks.edits.maxwells_demon import MaxwellsDemon
 from epsball.attacks.objective import Edit, Exits
 from epsball.attacks.rules import (
     Compression,
@@ -29,14 +21,22 @@ from epsball.attacks.rules import (
     TranslationInvariance,
     VarianceTuning,
 )
-from epsball.attacks.square import Square
-from epsball.attacks.tones import Admix, Colour, Fade, Noise, PatchOut, ScaleInvariance
-from epsball.attacks.universal import Universal
-from epsball.attacks.views import DiverseInputs, DiversityEnsemble, Turn, Zoom
-from epsball.grammar import configured, options_of, terms
-from epsball.losses import CrossEntropy, Dlr, Logit, Margin
-from epsball.messages import require, unknown
-from epsball.user_files import built_from
+from epsball.attacks.searches.apgd import Apgd
+from epsball.attacks.searches.ascent import Ascent
+from epsball.attacks.searches.auto import Auto
+from epsball.attacks.searches.cw import CarliniWagner
+from epsball.attacks.searches.fab import Fab
+from epsball.attacks.searches.jsma import Jsma
+from epsball.attacks.searches.nes import Nes
+from epsball.attacks.searches.square import Square
+from epsball.attacks.searches.universal import Universal
+from epsball.attacks.views.blockwise import BlockShuffle, RandomOperators, StructureInvariance
+from epsball.attacks.views.geometric import DiverseInputs, DiversityEnsemble, Turn, Zoom
+from epsball.attacks.views.photometric import Admix, Colour, Fade, Noise, PatchOut, ScaleInvariance
+from epsball.core.grammar import configured, options_of, terms
+from epsball.core.losses import CrossEntropy, Dlr, Logit, Margin
+from epsball.runtime.messages import require, unknown
+from epsball.runtime.user_files import built_from
 
 
 @dataclass(frozen=True)

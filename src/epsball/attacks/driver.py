@@ -8,26 +8,26 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from epsball.attacks.problem import Problem, Tally
-from epsball.messages import EpsballError, require
-from epsball.progress import Advance, ignore
-from epsball.rows import overwrite, per_image, reads_at_once, select
-from epsball.threat import Threat
+from epsball.attacks.problem import Problem, QueryCount
+from epsball.core.batch import overwrite, per_image, reads_at_once, select
+from epsball.core.threats import Threat
+from epsball.runtime.messages import EpsballError, require
+from epsball.runtime.progress import Advance, ignore
 
 _STEPS_BETWEEN_LOOKS = 8
 
 
 @dataclass
-class State:
+class SearchState:
     """A search's progress. Every tensor, here and in subclasses, has one row per image."""
 
     images: Tensor
     """The latest point inside the ball."""
     margin: Tensor
-    """The surrogate's margin there: positive if it is fooled, and minus infinity if that is not known."""
+    """The fast model's margin there: positive if it is fooled, and minus infinity if that is not known."""
 
 
-S = TypeVar("S", bound=State)
+S = TypeVar("S", bound=SearchState)
 
 
 @dataclass(frozen=True)
@@ -68,10 +68,10 @@ class Search(ABC, Generic[S]):
         return state.images
 
 
-Referee = Callable[[Tensor, Problem], Tensor]
+Verifier = Callable[[Tensor, Problem], Tensor]
 """Says which images really fool the unmodified model."""
 
-Patience = Callable[[int, Tensor, Tensor], Tensor | None]
+EarlyStop = Callable[[int, Tensor, Tensor], Tensor | None]
 """Given the step, the running images' places in the pool and their best margins, says which ones to give up."""
 
 
@@ -82,35 +82,37 @@ class Outcome:
     """The referee confirmed these images."""
     closest: Tensor
     """The best margin seen on the way. It is infinite where a solved image has no finite scores."""
-    tally: Tally
+    count: QueryCount
 
 
 def run(
     search: Search[Any],
     problem: Problem,
-    referee: Referee | None = None,
-    patience: Patience | None = None,
+    verifier: Verifier | None = None,
+    early_stop: EarlyStop | None = None,
     advance: Advance = ignore,
 ) -> Outcome:
     """Runs a search. With a referee, solved images leave the pool, which keeps the model's batches full of work."""
     clean = problem.clean
     places = torch.arange(len(clean), device=clean.device)
     closest = problem.unknown_margin()
-    outcome = Outcome(clean.clone(), torch.zeros_like(places, dtype=torch.bool), closest.clone(), Tally.empty(clean))
-    outcome.tally.put(places, problem.tally)
+    outcome = Outcome(
+        clean.clone(), torch.zeros_like(places, dtype=torch.bool), closest.clone(), QueryCount.empty(clean)
+    )
+    outcome.count.put(places, problem.count)
 
     def record(rows: Tensor | slice, images: Tensor) -> None:
         outcome.images[places[rows]] = images[rows]
         is_unanswered = outcome.solved[places] & (state.margin == torch.inf)
         outcome.closest[places[rows]] = closest.masked_fill(is_unanswered, torch.inf)[rows]
-        outcome.tally.put(places[rows], select(problem.tally, rows))
+        outcome.count.put(places[rows], select(problem.count, rows))
 
     if len(clean) == 0 or problem.threat.eps == 0:
         advance(len(clean))
         return outcome
     state = search.init(problem)
     # Where looking is costly, the best claims are held back and put to the referee only now and then.
-    interval = 1 if reads_at_once(clean) or not referee else _STEPS_BETWEEN_LOOKS
+    interval = 1 if reads_at_once(clean) or not verifier else _STEPS_BETWEEN_LOOKS
     claimed, held = torch.zeros_like(outcome.solved), clean.clone() if interval > 1 else clean
     for index in range(search.steps + 1):
         # A claim that the referee turned down is put to it again only once the margin has grown. Scores that are
@@ -118,17 +120,17 @@ def run(
         claims = (state.margin > closest) & (state.margin >= 0)
         closest = torch.maximum(closest, state.margin.nan_to_num(-torch.inf, -torch.inf, -torch.inf))
         leaving, images, claimed = (
-            patience(index, places, closest) if patience else None,
+            early_stop(index, places, closest) if early_stop else None,
             state.images,
             claimed | claims,
         )
         if interval > 1:
             overwrite(held, images, claims)
-        if referee and (index % interval == 0 or index == search.steps or leaving is not None):
+        if verifier and (index % interval == 0 or index == search.steps or leaving is not None):
             if interval > 1:
                 images = held.where(per_image(claimed), images)
             if len(rows := claimed.nonzero()[:, 0]):
-                outcome.solved[places[rows]] = referee(images[rows], problem.take(rows))
+                outcome.solved[places[rows]] = verifier(images[rows], problem.take(rows))
                 leaving = outcome.solved[places] if leaving is None else leaving | outcome.solved[places]
                 claimed = torch.zeros_like(claimed)
         if leaving is not None and leaving.any():

@@ -10,11 +10,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from epsball.losses import CrossEntropy, Goal, Loss
-from epsball.messages import EpsballError, require
-from epsball.models.surrogate import Surrogate
-from epsball.rng import Rng
-from epsball.rows import chunks, normalised, select
+from epsball.core.batch import chunks, normalised, select
+from epsball.core.losses import CrossEntropy, Goal, Loss
+from epsball.core.rng import Rng
+from epsball.models.fast.model import FastModel
+from epsball.runtime.messages import EpsballError, require
 
 
 @dataclass(frozen=True)
@@ -73,12 +73,12 @@ class Edit(ABC):
     remembers: ClassVar[bool] = False
     """Whether it keeps something in `memory`, so that an image's copies must come one after another."""
 
-    def obstacle(self, surrogate: Surrogate) -> str | None:
+    def obstacle(self, surrogate: FastModel) -> str | None:
         """Why it cannot be made to this model, if it cannot."""
         return None
 
     @abstractmethod
-    def applied(self, surrogate: Surrogate, at: Pass) -> AbstractContextManager[object]: ...
+    def applied(self, surrogate: FastModel, at: Pass) -> AbstractContextManager[object]: ...
 
 
 @dataclass(frozen=True)
@@ -92,10 +92,10 @@ class Exits:
         known = self.combine in ("logits", "losses", "gradients")
         require(known, f"combine is logits, losses or gradients, not {self.combine!r}.")
 
-    def check(self, surrogate: Surrogate) -> None:
+    def check(self, surrogate: FastModel) -> None:
         """Raises if the exits cannot be read on this model."""
 
-    def read(self, surrogate: Surrogate, images: Tensor) -> Tensor:
+    def read(self, surrogate: FastModel, images: Tensor) -> Tensor:
         """[exits, images, classes] logits, of which the last are the model's own."""
         return surrogate(images)[None]
 
@@ -108,7 +108,7 @@ class Exits:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ObjectiveValue:
     """The objective at some images. `margin` is positive where the surrogate is fooled."""
 
     loss: Tensor
@@ -128,7 +128,7 @@ class Objective:
     def __post_init__(self) -> None:
         require(all(1 <= view.copies <= 10_000 for view in self.views), "copies must be from 1 to 10,000.")
 
-    def check(self, surrogate: Surrogate) -> None:
+    def check(self, surrogate: FastModel) -> None:
         """Raises if a part cannot be used on this model. In an ensemble, an edit goes to the members that take it."""
         for edit in self.edits:
             obstacles = [edit.obstacle(member) for member in surrogate.members]
@@ -137,13 +137,13 @@ class Objective:
         for member in surrogate.members:
             self.exits.check(member)
 
-    def passes(self, surrogate: Surrogate) -> int:
+    def passes(self, surrogate: FastModel) -> int:
         """What one reading costs."""
-        return self._copies(False) * self._copies(True) * surrogate.samples * len(surrogate.members)
+        return self._copies(False) * self._copies(True) * surrogate.eot_samples * len(surrogate.members)
 
-    def read(self, surrogate: Surrogate, images: Tensor, at: Pass, *, gradient: bool) -> Reading:
+    def read(self, surrogate: FastModel, images: Tensor, at: Pass, *, gradient: bool) -> ObjectiveValue:
         """Runs one batch at a time, so memory grows with no image or copy. Without `gradient`, that is empty."""
-        rounds, classifier = self._copies(False) * surrogate.samples, surrogate.classifier
+        rounds, classifier = self._copies(False) * surrogate.eot_samples, surrogate.classifier
 
         def read_batch(rows: slice) -> list[Tensor]:
             batch, batch_at = (images, at) if rows == slice(0, len(images)) else select((images, at), rows)
@@ -161,12 +161,12 @@ class Objective:
             return [value / rounds for value in total]
 
         parts = classifier.in_batches(len(images), read_batch, divisible=rounds > 1)
-        return Reading(*(parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))))
+        return ObjectiveValue(*(parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))))
 
     def _copies(self, fused: bool) -> int:
         return math.prod(view.copies for view in self.views if view.fuses_logits == fused)
 
-    def _read_once(self, surrogate: Surrogate, images: Tensor, at: Pass, gradient: bool) -> list[Tensor]:
+    def _read_once(self, surrogate: FastModel, images: Tensor, at: Pass, gradient: bool) -> list[Tensor]:
         leaf = images.detach().requires_grad_(gradient)
         with torch.set_grad_enabled(gradient):
             readings = list(self._logits(surrogate, leaf, at))
@@ -175,7 +175,7 @@ class Objective:
         own = torch.stack([logits[-1].detach() for logits in readings]).mean(0)
         return [torch.stack(terms).detach().mean(0), at.goal.margin(own), slope]
 
-    def _logits(self, surrogate: Surrogate, images: Tensor, at: Pass) -> Iterator[Tensor]:
+    def _logits(self, surrogate: FastModel, images: Tensor, at: Pass) -> Iterator[Tensor]:
         """The exits of every pass that shares one loss: each fused copy, through each member of an ensemble."""
         for fused in range(self._copies(True)):
             for place, member in enumerate(surrogate.members):

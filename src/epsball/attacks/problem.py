@@ -5,51 +5,51 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from epsball.attacks.objective import Memory, Objective, Pass, Reading
-from epsball.losses import Goal
-from epsball.models.surrogate import Surrogate
-from epsball.rng import Rng
-from epsball.rows import reads_at_once, select
-from epsball.threat import Threat
+from epsball.attacks.objective import Memory, Objective, ObjectiveValue, Pass
+from epsball.core.batch import reads_at_once, select
+from epsball.core.losses import Goal
+from epsball.core.rng import Rng
+from epsball.core.threats import Threat
+from epsball.models.fast.model import FastModel
 
 
 @dataclass(frozen=True)
-class Tally:
+class QueryCount:
     """What each image has cost so far."""
 
     queries: Tensor
     """Forward passes."""
     gradients: Tensor
     """How many of them had a backward pass too."""
-    had_slope: Tensor
+    had_gradient: Tensor
     """Whether any of those gradients was not zero."""
 
     @classmethod
-    def empty(cls, images: Tensor) -> "Tally":
+    def empty(cls, images: Tensor) -> "QueryCount":
         count = torch.zeros(len(images), dtype=torch.long, device=images.device)
         return cls(count, count.clone(), count.bool())
 
-    def put(self, rows: Tensor, other: "Tally") -> None:
+    def put(self, rows: Tensor, other: "QueryCount") -> None:
         for name, values in vars(other).items():
             getattr(self, name)[rows] = values
 
 
 @dataclass(frozen=True)
 class Problem:
-    surrogate: Surrogate
+    fast_model: FastModel
     objective: Objective
     threat: Threat
     clean: Tensor
     goal: Goal
     rng: Rng
-    tally: Tally
+    count: QueryCount
     memory: Memory
 
     @classmethod
     def fresh(
-        cls, surrogate: Surrogate, objective: Objective, threat: Threat, clean: Tensor, goal: Goal, rng: Rng
+        cls, fast_model: FastModel, objective: Objective, threat: Threat, clean: Tensor, goal: Goal, rng: Rng
     ) -> "Problem":
-        return cls(surrogate, objective, threat, clean, goal, rng, Tally.empty(clean), Memory.empty(clean))
+        return cls(fast_model, objective, threat, clean, goal, rng, QueryCount.empty(clean), Memory.empty(clean))
 
     @property
     def radius(self) -> float:
@@ -57,7 +57,7 @@ class Problem:
         return self.threat.eps * self.threat.per_value(self.clean.shape[1:].numel())
 
     def take(self, rows: Tensor) -> "Problem":
-        names = ("clean", "goal", "rng", "tally", "memory")
+        names = ("clean", "goal", "rng", "count", "memory")
         return replace(self, **{name: select(getattr(self, name), rows) for name in names})
 
     def unknown_margin(self) -> Tensor:
@@ -66,21 +66,21 @@ class Problem:
     def project(self, images: Tensor) -> Tensor:
         return self.threat.project(images, self.clean)
 
-    def gradient(self, images: Tensor, *site: int | str) -> Reading:
+    def gradient(self, images: Tensor, *site: int | str) -> ObjectiveValue:
         """The objective and its gradient. `site` names the random draws, and should include the step."""
-        reading = self.objective.read(self.surrogate, images, self._pass(site), gradient=True)
-        passes = self.objective.passes(self.surrogate)
-        self.tally.queries.add_(passes)
-        self.tally.gradients.add_(passes)
-        if not reads_at_once(images) or not self.tally.had_slope.all():
-            self.tally.had_slope.logical_or_(reading.gradient.flatten(1).abs().amax(1) > 0)
+        reading = self.objective.read(self.fast_model, images, self._pass(site), gradient=True)
+        passes = self.objective.passes(self.fast_model)
+        self.count.queries.add_(passes)
+        self.count.gradients.add_(passes)
+        if not reads_at_once(images) or not self.count.had_gradient.all():
+            self.count.had_gradient.logical_or_(reading.gradient.flatten(1).abs().amax(1) > 0)
         return reading
 
-    def query(self, images: Tensor, *site: int | str, rows: Tensor | None = None) -> Reading:
+    def query(self, images: Tensor, *site: int | str, rows: Tensor | None = None) -> ObjectiveValue:
         """The objective alone, at one image for each of `rows`, or of the pool."""
-        self.tally.queries[slice(None) if rows is None else rows] += self.objective.passes(self.surrogate)
+        self.count.queries[slice(None) if rows is None else rows] += self.objective.passes(self.fast_model)
         at = self._pass(site) if rows is None else select(self._pass(site), rows)
-        return self.objective.read(self.surrogate, images, at, gradient=False)
+        return self.objective.read(self.fast_model, images, at, gradient=False)
 
     def _pass(self, site: tuple[int | str, ...]) -> Pass:
         return Pass(

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from epsball.attacks.problem import Problem
-from epsball.attacks.resampling import blur_matrix, resample
-from epsball.messages import require
-from epsball.rows import normalised
+from epsball.attacks.views.resampling import blur_matrix, resample
+from epsball.core.batch import normalised
+from epsball.runtime.messages import require
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ import typer
 
 from epsball.cli import attacking, demo, evaluating, listing, options, studies, terminal, training
 from epsball.cli.command import Command, Failure
-from epsball.messages import EpsballError, cause
-from epsball.progress import sharing_log
-from epsball.team import teamwork
+from epsball.runtime.distributed import teamwork
+from epsball.runtime.messages import EpsballError, cause, on_command_line
+from epsball.runtime.progress import sharing_log
 
 MISTAKE = 2
 CRASH = 3
@@ -40,6 +40,7 @@ def main(arguments: list[str] | None = None) -> None:
     debug = "--debug" in arguments
     if not debug:  # and announce each retry
         os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    in_python = on_command_line.set(True)
     try:
         with teamwork(), terminal.showing_messages(debug), sharing_log():
             app([argument for argument in arguments if argument != "--debug"], prog_name="epsball")
@@ -50,6 +51,7 @@ def main(arguments: list[str] | None = None) -> None:
         sys.excepthook = lambda *_: _stop(error, debug)  # a debugger gets the error, and a shell still gets its code
         raise
     finally:
+        on_command_line.reset(in_python)
         terminal.flush()
 
 

@@ -9,8 +9,8 @@ from typer import Option
 import epsball as eb
 from epsball.cli import options as o
 from epsball.cli.terminal import print_result, say
-from epsball.messages import require
-from epsball.team import team
+from epsball.runtime.distributed import process_group
+from epsball.runtime.messages import require
 
 ATTACK = "A base and modifiers, such as mim+se+ma. See `epsball list attacks`."
 
@@ -93,7 +93,7 @@ def fit_heads(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier heads at --out.")] = False,
 ) -> None:
     """Train a head for each block of a model, for +tr."""
-    if not team().leads:  # it is quick, and writes one file
+    if not process_group().is_main:  # it is quick, and writes one file
         return
     if out.exists():
         eb.Heads.load(out)  # anything else, such as the model's own weights, is never replaced

@@ -5,7 +5,7 @@ from typing import Any
 
 from typer.core import TyperCommand, TyperOption
 
-from epsball.messages import require, some_of
+from epsball.runtime.messages import require, some_of
 
 
 class Failure(Exception):

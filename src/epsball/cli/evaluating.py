@@ -8,7 +8,7 @@ from typer import Exit, Option
 import epsball as eb
 from epsball.cli import options as o
 from epsball.cli.terminal import print_result, say
-from epsball.messages import require
+from epsball.runtime.messages import require
 
 
 def evaluate(

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument
 
 from epsball.cli.terminal import print_table, say
-from epsball.messages import unknown
+from epsball.runtime.messages import unknown
 
 
 def list_(what: Annotated[str, Argument(help="attacks, recipes or studies")] = "attacks") -> None:
@@ -54,7 +54,7 @@ def _print_modifiers(modifiers: Mapping[str, object]) -> None:
 
 
 def _defaults(*parts: Any) -> str:
-    from epsball.grammar import options_of
+    from epsball.core.grammar import options_of
 
     values = {name: getattr(part, name) for part in parts if part is not None for name in options_of(part)}
     shown = {name: f"{value:.3g}" if isinstance(value, float) else str(value).lower() for name, value in values.items()}

@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 import epsball as eb
 from epsball.data.class_lists import read_class_names
-from epsball.messages import EpsballError
+from epsball.runtime.messages import EpsballError
 
 if TYPE_CHECKING:
     from epsball.data.dataset import Dataset

@@ -8,8 +8,8 @@ from typer import Argument, Exit, Option
 
 from epsball.cli import options as o
 from epsball.cli.terminal import print_result, say
-from epsball.messages import EpsballError, require
-from epsball.team import team
+from epsball.runtime.distributed import process_group
+from epsball.runtime.messages import EpsballError, require
 
 
 def run(
@@ -45,8 +45,8 @@ def run(
 
 def report(folder: Annotated[Path, Argument(help="The --out of an earlier command.")], as_json: o.Json = False) -> None:
     """Rebuild a result's report, and export its tables as CSV, Markdown and LaTeX. No model is loaded."""
-    from epsball.report import write_report
-    from epsball.store import locked, read_summary
+    from epsball.results.folder import locked, read_summary
+    from epsball.results.report import write_report
 
     try:
         summary = read_summary(folder)
@@ -54,7 +54,7 @@ def report(folder: Annotated[Path, Argument(help="The --out of an earlier comman
         is_damaged = isinstance(error.__cause__, ValueError)
         require(not is_damaged, f"{folder / 'summary.json'} is damaged. Run the command that wrote it again.")
         raise
-    if not team().leads:
+    if not process_group().is_main:
         return
     with locked(folder):
         page = write_report(folder)

@@ -11,23 +11,23 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from epsball.messages import EpsballWarning, logger, one_line, printable
-from epsball.team import team
+from epsball.runtime.distributed import process_group
+from epsball.runtime.messages import EpsballWarning, logger, one_line, printable
 
 if TYPE_CHECKING:
-    from epsball.report.layout import Sheet
+    from epsball.results.report.layout import FigureTable
 
 
 @contextmanager
 def showing_messages(debug: bool = False) -> Iterator[None]:
     """Notes and warnings as plain lines on standard error. In a team, only the leader speaks."""
-    handler = logging.StreamHandler() if team().leads else logging.NullHandler()
+    handler = logging.StreamHandler() if process_group().is_main else logging.NullHandler()
     logger.addHandler(handler)
     logger.setLevel(logging.DEBUG if debug else logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that a pipe's encoding lacks must not cost the figures
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with warnings.catch_warnings(), redirect_stdout(sys.stdout if team().leads else io.StringIO()):
+        with warnings.catch_warnings(), redirect_stdout(sys.stdout if process_group().is_main else io.StringIO()):
             warnings.simplefilter("always", EpsballWarning)
             warnings.showwarning = lambda message, *_, **__: logger.warning(f"Warning: {message}")
             yield
@@ -67,7 +67,7 @@ def print_result(summary: dict[str, Any], out: Path | None, as_json: bool) -> No
         say(json.dumps(summary, indent=1))
     else:
         _PRINTERS[summary["kind"]](summary)
-    if out is not None and team().leads:
+    if out is not None and process_group().is_main:
         say(f"Report: {out / 'report.html'}", sys.stderr if as_json else sys.stdout)
 
 
@@ -77,36 +77,36 @@ def _print_warnings(warnings: Iterable[str]) -> None:
         say(f"Warning: {one_line(text)}")
 
 
-def _print_sheet(sheet: "Sheet") -> None:
-    from epsball.report.exports import heading, text_rows
+def _print_figures(table: "FigureTable") -> None:
+    from epsball.results.report.exports import heading, text_rows
 
-    say(heading(sheet))
-    header, *rows = text_rows(sheet, unit="%")
+    say(heading(table))
+    header, *rows = text_rows(table, unit="%")
     print_table(header, rows)
 
 
 def _print_success(summary: dict[str, Any]) -> None:
     """The fooling rates, and then those of hitting the aim if there was one."""
-    from epsball.report.readings import is_targeted
-    from epsball.report.sheets import result_sheet
+    from epsball.results.report.readings import is_targeted
+    from epsball.results.report.tables import result_table
 
     summary = summary | {"kind": "transfer"}
     if is_targeted(summary):
         unaimed = [{key: value for key, value in cell.items() if key != "targeted"} for cell in summary["cells"]]
-        _print_sheet(result_sheet(summary | {"cells": unaimed}))
-    _print_sheet(result_sheet(summary))
+        _print_figures(result_table(summary | {"cells": unaimed}))
+    _print_figures(result_table(summary))
 
 
 def _print_transfer(summary: dict[str, Any]) -> None:
-    from epsball.report.readings import caveats
+    from epsball.results.report.readings import caveats
 
     _print_success(summary)
     _print_warnings(caveats(summary))
 
 
 def _print_attack(summary: dict[str, Any]) -> None:
-    from epsball.report.readings import accuracy_name, caveats
-    from epsball.report.tables import percent, with_interval
+    from epsball.results.report.formatting import percent, with_interval
+    from epsball.results.report.readings import accuracy_name, caveats
 
     _print_success(summary)
     if summary["labelled"]:
@@ -117,8 +117,8 @@ def _print_attack(summary: dict[str, Any]) -> None:
 
 
 def _print_evaluation(summary: dict[str, Any]) -> None:
-    from epsball.report.readings import caveats
-    from epsball.report.tables import with_interval
+    from epsball.results.report.formatting import with_interval
+    from epsball.results.report.readings import caveats
 
     labels = {point["eps"]: point["eps_label"] for point in summary["curve"]}
     stages = [
@@ -143,8 +143,8 @@ def _print_no_answer(summary: dict[str, Any]) -> None:
 
 
 def _print_training(summary: dict[str, Any]) -> None:
-    from epsball.report.readings import caveats, setting
-    from epsball.report.tables import points, training_rows, with_interval
+    from epsball.results.report.formatting import points, training_rows, with_interval
+    from epsball.results.report.readings import caveats, setting
 
     say(f"Kept epoch {summary['kept_epoch']}. Tested with {setting(summary)}")
     rows = []
@@ -161,11 +161,11 @@ def _print_generation(summary: dict[str, Any]) -> None:
 
 
 def _print_study(summary: dict[str, Any]) -> None:
-    from epsball.report.sheets import sheets_of
+    from epsball.results.report.tables import tables_of
 
-    for sheet in sheets_of(summary):
-        _print_sheet(sheet)
-        _print_warnings(sheet.warnings)
+    for table in tables_of(summary):
+        _print_figures(table)
+        _print_warnings(table.warnings)
     say(f"{sum(cell['status'] == 'done' for cell in summary['cells'])} of {len(summary['cells'])} cells are done.")
 
 

@@ -8,9 +8,9 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from epsball.data.headers import plain
-from epsball.files import read_text
-from epsball.messages import EpsballError, first_line, require
+from epsball.data.tables.headers import plain
+from epsball.runtime.files import read_text
+from epsball.runtime.messages import EpsballError, first_line, require
 
 WORDNET_ID = re.compile(r"n\d{8}")
 MOST_BYTES = 2**24

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from epsball.core.preprocessing import Preprocessing
 from epsball.data.sampling import sample
 from epsball.data.sources import Source, Tensors, unreadable
-from epsball.framing import Framing
-from epsball.messages import EpsballError, require, some_of
+from epsball.runtime.messages import EpsballError, require, some_of
 
 Label = int | str
 
@@ -69,21 +69,21 @@ class Dataset:
         """What numeric labels count from, if that is clear without a model."""
         return 0 if self.label_base is None and 0 in self.every_label() else self.label_base
 
-    def read(self, rows: Sequence[int], framing: Framing) -> Tensor:
+    def read(self, rows: Sequence[int], preprocessing: Preprocessing) -> Tensor:
         """The pixels of these rows. One unreadable image leads to an error that names all of them."""
         try:
-            return self.source.read(rows, framing)
+            return self.source.read(rows, preprocessing)
         except EpsballError as error:
-            failed = unreadable(self.source, rows, framing)
+            failed = unreadable(self.source, rows, preprocessing)
             if failed:
-                failed += unreadable(self.source, sorted(set(self.rows).difference(rows)), framing)
+                failed += unreadable(self.source, sorted(set(self.rows).difference(rows)), preprocessing)
             if len(failed) < 2:
                 raise
             raise many_unreadable([self.names[row] for row in sorted(failed)], error) from error
 
     def tensors(self, model: Any = None) -> tuple[Tensor, Tensor | None]:
         """All the images as floats in [0, 1], framed for a model from `epsball.load`, and their numeric labels."""
-        images = self.read(self.rows, getattr(model, "framing", Framing()))
+        images = self.read(self.rows, getattr(model, "preprocessing", Preprocessing()))
         images = images / 255 if images.dtype == torch.uint8 else images
         if self.labels is None:
             return images, None

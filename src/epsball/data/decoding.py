@@ -10,8 +10,8 @@ import torch
 from PIL import Image, ImageCms, ImageOps
 from torch import Tensor
 
-from epsball.framing import MOST_INPUT_PIXELS, Framing
-from epsball.messages import EpsballError, first_line, require
+from epsball.core.preprocessing import MOST_INPUT_PIXELS, Preprocessing
+from epsball.runtime.messages import EpsballError, first_line, require
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"}
 
@@ -20,31 +20,31 @@ MOST_PIXELS = 178_956_970
 """In a file. It is where Pillow stops by default."""
 
 
-def decode(source: Path | bytes, name: str, framing: Framing) -> Tensor:
+def decode(source: Path | bytes, name: str, preprocessing: Preprocessing) -> Tensor:
     """uint8 [C, H, W]. A picture that already has the model's size keeps every pixel."""
     with _reading(name), Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as picture:
-        return viewed(picture, name, framing)
+        return viewed(picture, name, preprocessing)
 
 
-def viewed(picture: Image.Image, name: str, framing: Framing) -> Tensor:
+def viewed(picture: Image.Image, name: str, preprocessing: Preprocessing) -> Tensor:
     with _reading(name):
         if picture.width * picture.height > MOST_PIXELS:  # the caller may have lifted Pillow's own limit
             raise Image.DecompressionBombError
         require(
-            framing.size is not None or picture.width * picture.height <= MOST_INPUT_PIXELS,
+            preprocessing.size is not None or picture.width * picture.height <= MOST_INPUT_PIXELS,
             f"{name!r} has {picture.width} x {picture.height} pixels, and at most {MOST_INPUT_PIXELS:,} can go into a "
             "model. Give --size.",
         )
         upright = ImageOps.exif_transpose(picture) if picture.getexif() else picture
-        pixels = np.array(framing.apply(_as_viewed(upright, framing.channels)))
+        pixels = np.array(preprocessing.apply(_as_viewed(upright, preprocessing.channels)))
     return torch.from_numpy(np.atleast_3d(pixels).transpose(2, 0, 1))
 
 
-def framed(image: Tensor, framing: Framing) -> Tensor:
+def framed(image: Tensor, preprocessing: Preprocessing) -> Tensor:
     """A picture in memory, as it would be read from a lossless file."""
-    if framing.size in (None, image.shape[1:]) and framing.channels in (None, len(image)):
+    if preprocessing.size in (None, image.shape[1:]) and preprocessing.channels in (None, len(image)):
         return image
-    return viewed(to_picture(image / 255 if image.dtype == torch.uint8 else image), "in memory", framing)
+    return viewed(to_picture(image / 255 if image.dtype == torch.uint8 else image), "in memory", preprocessing)
 
 
 @contextmanager

@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from epsball.core.stats import chance_of_at_least
 from epsball.data.class_lists import WORDNET_ID, without_id
 from epsball.data.dataset import Dataset, Label
-from epsball.messages import EpsballError, note, require, some_of
-from epsball.stats import chance_of_at_least
+from epsball.runtime.messages import EpsballError, note, require, some_of
 
 _SAMPLE = 32
 

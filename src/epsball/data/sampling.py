@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from epsball.stats import chance_of_at_least
+from epsball.core.stats import chance_of_at_least
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 _LARGE_SHARE = 0.05

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from epsball.core.batch import chunks
+from epsball.core.hashing import digest
+from epsball.core.preprocessing import Preprocessing
 from epsball.data.decoding import decode, framed
-from epsball.framing import Framing
-from epsball.messages import EpsballError, first_line, require
-from epsball.progress import bar
-from epsball.rows import chunks
-from epsball.shards import digest
+from epsball.runtime.messages import EpsballError, first_line, require
+from epsball.runtime.progress import bar
 
 _ROUNDING_SLACK = 1e-5
 _SMALL_FILE_BYTES = 20_000
@@ -23,7 +23,7 @@ _CHECKED_AT_ONCE = 32
 
 
 class Source(Protocol):
-    def read(self, rows: Sequence[int], framing: Framing) -> Tensor:
+    def read(self, rows: Sequence[int], preprocessing: Preprocessing) -> Tensor:
         """[len(rows), C, H, W], as uint8 or as floats in [0, 1]."""
 
     def stamp(self) -> str:
@@ -62,7 +62,7 @@ class Tensors:
             in_range = low >= -_ROUNDING_SLACK and high <= 1 + _ROUNDING_SLACK
             require(in_range, f"Float images must lie in [0, 1], and these span {low:.3g} to {high:.3g}. {cure}")
 
-    def read(self, rows: Sequence[int], framing: Framing) -> Tensor:
+    def read(self, rows: Sequence[int], preprocessing: Preprocessing) -> Tensor:
         images = self.images[torch.as_tensor(rows, dtype=torch.long)]
         return images.clamp_(0, 1) if images.is_floating_point() else images
 
@@ -76,8 +76,8 @@ class Pictures:
     def __init__(self, images: Tensor) -> None:
         self._images = images
 
-    def read(self, rows: Sequence[int], framing: Framing) -> Tensor:
-        return torch.stack([framed(self._images[row], framing) for row in rows]).contiguous()
+    def read(self, rows: Sequence[int], preprocessing: Preprocessing) -> Tensor:
+        return torch.stack([framed(self._images[row], preprocessing) for row in rows]).contiguous()
 
     def stamp(self) -> str:
         return digest(self._images)
@@ -87,8 +87,8 @@ class Files:
     def __init__(self, paths: Sequence[Path]) -> None:
         self.paths = paths
 
-    def read(self, rows: Sequence[int], framing: Framing) -> Tensor:
-        return _decode_all([self.paths[row] for row in rows], [str(self.paths[row]) for row in rows], framing)
+    def read(self, rows: Sequence[int], preprocessing: Preprocessing) -> Tensor:
+        return _decode_all([self.paths[row] for row in rows], [str(self.paths[row]) for row in rows], preprocessing)
 
     def stamp(self) -> str:
         return _stamp(self.paths)
@@ -105,9 +105,9 @@ class ParquetColumn:
         self._batches: Iterator[tuple[int, list[Any]]] = iter(())
         self._first, self._held = 0, list[Any]()
 
-    def read(self, rows: Sequence[int], framing: Framing) -> Tensor:
+    def read(self, rows: Sequence[int], preprocessing: Preprocessing) -> Tensor:
         encoded = {row: self._bytes(row) for row in sorted(rows)}
-        return _decode_all([encoded[row] for row in rows], [f"row {row}" for row in rows], framing)
+        return _decode_all([encoded[row] for row in rows], [f"row {row}" for row in rows], preprocessing)
 
     def stamp(self) -> str:
         return _stamp(self.paths)
@@ -151,9 +151,9 @@ class Remembering:
         self._source = source
         self._kept: dict[int, Tensor] = {}
 
-    def read(self, rows: Sequence[int], framing: Framing) -> Tensor:
+    def read(self, rows: Sequence[int], preprocessing: Preprocessing) -> Tensor:
         missing = sorted(set(rows).difference(self._kept))
-        new = dict(zip(missing, self._source.read(missing, framing), strict=True)) if missing else {}
+        new = dict(zip(missing, self._source.read(missing, preprocessing), strict=True)) if missing else {}
         images = torch.stack([new[row] if row in new else self._kept[row] for row in rows])
         if (len(self._kept) + len(new)) * images[0].nbytes <= self._MOST_BYTES:
             self._kept |= new
@@ -163,10 +163,10 @@ class Remembering:
         return self._source.stamp()
 
 
-def unreadable(source: Source, rows: Sequence[int], framing: Framing) -> list[int]:
+def unreadable(source: Source, rows: Sequence[int], preprocessing: Preprocessing) -> list[int]:
     def fails(some: Sequence[int]) -> bool:
         try:
-            source.read(some, framing)
+            source.read(some, preprocessing)
         except EpsballError:
             return True
         return False
@@ -184,13 +184,13 @@ def _stamp(paths: Sequence[Path]) -> str:
     return digest([(path.resolve(), (status := path.stat()).st_size, status.st_ctime_ns) for path in paths])
 
 
-def _decode_all(sources: Sequence[Path | bytes], names: Sequence[str], framing: Framing) -> Tensor:
+def _decode_all(sources: Sequence[Path | bytes], names: Sequence[str], preprocessing: Preprocessing) -> Tensor:
     # Pillow releases the GIL while it decodes, but for thumbnails the threads cost more than they gain.
     if all(isinstance(source, bytes) and len(source) < _SMALL_FILE_BYTES for source in sources):
-        images = [decode(source, name, framing) for source, name in zip(sources, names, strict=True)]
+        images = [decode(source, name, preprocessing) for source, name in zip(sources, names, strict=True)]
     else:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            images = list(pool.map(lambda source, name: decode(source, name, framing), sources, names))
+            images = list(pool.map(lambda source, name: decode(source, name, preprocessing), sources, names))
     return stacked(images, names)
 
 

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from epsball.data.dataset import Dataset, Label
 from epsball.data.request import Request
-from epsball.messages import EpsballError, note, silenced, unknown
+from epsball.runtime.messages import EpsballError, note, silenced, unknown
 
 P = TypeVar("P", bound=PurePath)
 Opener = Callable[[], Dataset | None]

@@ -1,5 +1,6 @@
 """Which stored results may be served: those that would come out the same."""
 
+from functools import cache
 from itertools import count
 
 import torch
@@ -7,12 +8,14 @@ from torch import Tensor
 
 from epsball.attacks.attack import describe, is_own
 from epsball.attacks.attacker import Attacker
-from epsball.messages import note
+from epsball.core.batch import evenly_spread
+from epsball.core.hashing import digest
 from epsball.models.classifier import Classifier
 from epsball.models.model import Model
 from epsball.models.scores import agree
-from epsball.rows import evenly_spread
-from epsball.shards import Shards, Table, digest
+from epsball.models.signature import Identity
+from epsball.results.shards import ShardStore, ShardTable
+from epsball.runtime.messages import note
 
 _WITNESSES = 4
 """Images of each kind."""
@@ -26,10 +29,11 @@ class ResultCache:
     nothing is served for a model that now scores them differently.
     """
 
-    def __init__(self, shards: Shards) -> None:
+    def __init__(self, shards: ShardStore) -> None:
         self.shards = shards
         self._keys: dict[Classifier, str | None] = {}
         self._witnesses = shards.table("witnesses")
+        self.identity = cache(Identity)
 
     def key(self, classifier: Classifier) -> str | None:
         """What the model's results are stored under, or None if they are not stored."""
@@ -37,23 +41,23 @@ class ResultCache:
             self._keys[classifier] = None if self.shards.folder is None else self._checked_key(classifier)
         return self._keys[classifier]
 
-    def table(self, kind: str, classifier: Classifier, *settings: object) -> Table:
+    def table(self, kind: str, classifier: Classifier, *settings: object) -> ShardTable:
         key = self.key(classifier)
-        return Table() if key is None else self.shards.table(kind, key, *settings)
+        return ShardTable() if key is None else self.shards.table(kind, key, *settings)
 
-    def table_for(self, kind: str, attacker: Attacker) -> Table:
+    def table_for(self, kind: str, attacker: Attacker) -> ShardTable:
         """Nothing is kept for an attack with a user's own part, whose code may change unseen."""
-        classifier = attacker.surrogate.classifier
+        classifier = attacker.fast_model.classifier
         if not is_own(attacker.attack) or self.key(classifier) is None:
-            return Table()
+            return ShardTable()
         attack = describe(attacker.attack) | {"name": None}
-        settings = (attacker.threat, attacker.seed, attacker.white_box, attacker.rounds, attacker.surrogate.dtype)
-        return self.table(kind, classifier, classifier.gradient_signature, attack, *settings)
+        settings = (attacker.threat, attacker.seed, attacker.white_box, attacker.quantize, attacker.fast_model.dtype)
+        return self.table(kind, classifier, self.identity(classifier).backward, attack, *settings)
 
     def witness(self, classifier: Classifier, kind: str, images: Tensor, scores: Tensor | None = None) -> None:
         """Keeps a few of the first clean or adversarial images that the model has scored."""
         key = self.key(classifier)
-        if key is None or classifier.random or len(images) == 0 or self._witnesses.get(f"{key}-{kind}"):
+        if key is None or classifier.capabilities.random or len(images) == 0 or self._witnesses.get(f"{key}-{kind}"):
             return
         chosen = evenly_spread(len(images), _WITNESSES)
         scores = classifier.verdict(images[chosen]) if scores is None else scores[chosen]
@@ -61,15 +65,15 @@ class ResultCache:
 
     def _checked_key(self, classifier: Classifier) -> str | None:
         name = classifier.model.name
-        if not _is_identified(classifier):
+        if not self._is_identified(classifier):
             note(
                 f"{name} computes partly outside torch, where a change cannot be seen, so its results are not kept "
                 "for the next run. To keep them, load it with epsball.load(..., version=...)."
             )
             return None
         versions = [part.version for part in classifier.model.modules() if isinstance(part, Model)]
-        graphs = [one.signature.graph for one in (classifier, *classifier.members)]
-        hashed = digest(classifier.behaviour(), graphs, versions, classifier.random)
+        graphs = [self.identity(one).forward.graph for one in (classifier, *classifier.members)]
+        hashed = digest(self.identity(classifier).behaviour(), graphs, versions, classifier.capabilities.random)
         keys = (f"{hashed}-{generation}" for generation in count())
         key = next(key for key in keys if self._witnesses_agree(classifier, key))
         if not key.endswith("-0"):
@@ -86,8 +90,9 @@ class ResultCache:
                 return False
         return True
 
-
-def _is_identified(classifier: Classifier) -> bool:
-    if classifier.model.version is not None:
-        return True
-    return all(map(_is_identified, classifier.members)) if classifier.members else bool(classifier.signature.graph)
+    def _is_identified(self, classifier: Classifier) -> bool:
+        if classifier.model.version is not None:
+            return True
+        if classifier.members:
+            return all(map(self._is_identified, classifier.members))
+        return self.identity(classifier).forward.graph is not None

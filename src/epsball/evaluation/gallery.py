@@ -1,23 +1,16 @@
 """The few pictures that a report shows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from epsball.losses import NO_ANSWER
-from epsball.messages import EpsballError
+from epsball.core.losses import NO_ANSWER
 from epsball.models.classifier import Classifier
 from epsball.models.gradcam import GradCam
-
-
-@dataclass(frozen=True)
-class Example:
-    captions: dict[str, str | float | bool]
-    pictures: dict[str, Tensor]
-    """[C, H, W]: clean, adversarial, perturbation, and where Grad-CAM works, clean_cam and adversarial_cam."""
+from epsball.results.outputs import Example
+from epsball.runtime.messages import EpsballError
 
 
 class Illustrator:

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 
 from epsball.attacks.attacker import Attacker
+from epsball.core.batch import select
+from epsball.core.hashing import digest
+from epsball.core.losses import Goal
+from epsball.core.threats import LEVELS
 from epsball.evaluation.cache import ResultCache
-from epsball.losses import Goal
 from epsball.models.model import Model
-from epsball.models.runtime import seed_models
-from epsball.progress import Advance
-from epsball.rows import select
-from epsball.shards import Row, as_rows, digest
-from epsball.threat import LEVELS
+from epsball.results.shards import Record, as_rows
+from epsball.runtime.isolation import seed_models
+from epsball.runtime.progress import Advance
 
 
 @dataclass(frozen=True)
@@ -48,12 +49,12 @@ class Made:
         self._attack([index for index, key in enumerate(self._keys) if key not in self._rows], advance)
 
     @property
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[Record]:
         return [self._rows[key] for key in self._keys]
 
     @cached_property
     def images(self) -> Tensor:
-        classifier = self._line.attacker.surrogate.classifier
+        classifier = self._line.attacker.fast_model.classifier
         stored = self._line.table.images(key for key in self._keys if key not in self._new)
         lost = [index for index, key in enumerate(self._keys) if key not in self._new and key not in stored]
         self._attack(lost, lambda amount: None)
@@ -65,22 +66,22 @@ class Made:
         if not indices:
             return
         attacker, pool, picks = self._line.attacker, self._pool, torch.tensor(indices)
-        classifier = attacker.surrogate.classifier
+        classifier = attacker.fast_model.classifier
         clean, ids = classifier.place(pool.clean()[picks]), pool.ids[picks]
         seed_models(attacker.seed + int(ids[0]), classifier.device)
         started = time.perf_counter()
         outcome = attacker(clean, select(pool.goal, picks).to(clean.device), ids, advance)
-        images, tally = outcome.images, outcome.tally
+        images, count = outcome.images, outcome.count
         columns: dict[str, Any] = {
-            "flat": ((tally.gradients > 0) & ~tally.had_slope & ~outcome.solved).tolist(),  # which waits for a GPU
+            "flat": ((count.gradients > 0) & ~count.had_gradient & ~outcome.solved).tolist(),  # which waits for a GPU
             "seconds": [(time.perf_counter() - started) / len(ids)] * len(ids),
             "key": [self._keys[index] for index in indices],
             "id": ids.tolist(),
             "hash": self._line.shards.hashes(images),
             "distance": attacker.threat.distance(images, clean).tolist(),
-            "queries": tally.queries.tolist(),
-            "gradients": tally.gradients.tolist(),
-            "image": (images * LEVELS).round_().byte() if attacker.rounds else images,
+            "queries": count.queries.tolist(),
+            "gradients": count.gradients.tolist(),
+            "image": (images * LEVELS).round_().byte() if attacker.quantize else images,
         }
         rows = as_rows(columns)
         self._line.table.add(rows)

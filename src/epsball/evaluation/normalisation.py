@@ -7,14 +7,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from epsball.core.stats import chance_of_at_least
 from epsball.data.dataset import Dataset
 from epsball.data.labels import ModelClasses, class_numbers
-from epsball.messages import EpsballError, note, silenced, warn
 from epsball.models.classifier import Classifier
-from epsball.models.loading import load
+from epsball.models.diagnostics import diagnose
+from epsball.models.loading.load import load
 from epsball.models.model import Ensemble, Model
-from epsball.models.runtime import Device
-from epsball.stats import chance_of_at_least
+from epsball.runtime.devices import Device
+from epsball.runtime.messages import EpsballError, note, silenced, warn
 
 _Normalisation = tuple[tuple[float, ...], tuple[float, ...]]
 """A mean and a standard deviation, for each channel or for all."""
@@ -72,7 +73,7 @@ def _contest(model: Model, data: Dataset, device: Device) -> tuple[_Normalisatio
     bare = model.with_network(model.network)
     bare.defences = ()  # they only blur the difference, and a random one takes many passes
     rows, pixels = _sample(data, bare)
-    guess = Classifier(bare, pixels, device)
+    guess = diagnose(bare, pixels, device)
     readings = _readings(replace(data, rows=rows), guess) if len(rows) >= _FEWEST_GAINS else []
     if not readings:
         return None, _kept(model, "these labels cannot check that")
@@ -92,7 +93,7 @@ def _contest(model: Model, data: Dataset, device: Device) -> tuple[_Normalisatio
         if 0.5**errors > by_chance:
             continue
         with suppress(EpsballError):  # input on another scale may overflow
-            rival = Classifier(load(bare, mean=mean, std=std), pixels, device)
+            rival = diagnose(load(bare, mean=mean, std=std), pixels, device)
             answers = torch.full((len(rows),), -1)
             answers[~leading] = _answers(rival, pixels[~leading])
             if 0.5 ** int(hits(answers).sum()) > by_chance:  # too few gains, even if it loses none of the rest
@@ -116,15 +117,15 @@ def _sample(data: Dataset, model: Model) -> tuple[list[int], Tensor]:
     assert data.labels is not None
     pool = data.rows if len(data) >= _SAMPLE else range(len(data.labels))
     order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(0))
-    example = data.read(data.rows[:1], model.framing)
-    framing = replace(model.framing, channels=example.shape[1])
+    example = data.read(data.rows[:1], model.preprocessing)
+    preprocessing = replace(model.preprocessing, channels=example.shape[1])
     rows = sorted(pool[position] for position in order[:_SAMPLE].tolist())
     with suppress(EpsballError):
-        return rows, data.source.read(rows, framing)
+        return rows, data.source.read(rows, preprocessing)
     readable: dict[int, Tensor] = {}
     for row in rows:
         with suppress(EpsballError):  # the job names the bad images among its own
-            if (pixels := data.source.read([row], framing)).shape == example.shape:
+            if (pixels := data.source.read([row], preprocessing)).shape == example.shape:
                 readable[row] = pixels
     return list(readable), torch.cat(list(readable.values()) or [example])
 
@@ -174,7 +175,7 @@ def _clearly_better(right: Tensor, own: Tensor, commonest: float, by_chance: flo
 
 
 def _current(model: Model) -> _Normalisation:
-    recorded = model.preprocessing()
+    recorded = model.describe_input()
     return tuple(recorded["mean"] or [0]), tuple(recorded["std"] or [1])
 
 

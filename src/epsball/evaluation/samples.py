@@ -6,20 +6,21 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from epsball.core.batch import chunks
+from epsball.core.preprocessing import Preprocessing
+from epsball.core.stats import chance_of_at_least
+from epsball.core.threats import to_levels
 from epsball.data.class_lists import without_id
 from epsball.data.dataset import Dataset
 from epsball.data.labels import ModelClasses, Numbering, usable_targets
 from epsball.data.sources import Remembering, Tensors
 from epsball.evaluation.settings import Settings
-from epsball.framing import Framing
-from epsball.messages import EpsballError, note, some_of, warn
-from epsball.models import reuse
 from epsball.models.classifier import Classifier
+from epsball.models.diagnostics import diagnose
+from epsball.models.fast import packing
 from epsball.models.model import Model
-from epsball.models.runtime import Device
-from epsball.rows import chunks
-from epsball.stats import chance_of_at_least
-from epsball.threat import to_levels
+from epsball.runtime.devices import Device
+from epsball.runtime.messages import EpsballError, note, some_of, warn
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Samples:
 
     data: Dataset
     classifier: Classifier
-    framing: Framing
+    preprocessing: Preprocessing
     labels: Tensor | None
     targets: Tensor | None
     class_names: Sequence[str] | None = None
@@ -39,14 +40,14 @@ class Samples:
 
     @classmethod
     def of(cls, data: Dataset, model: Model, device: Device, batch_size: int | None) -> "Samples":
-        example = data.read(data.rows[:2], model.framing)
+        example = data.read(data.rows[:2], model.preprocessing)
         if len(example) == 0:
             example = example.new_zeros(1, *example.shape[1:])
-        framing = replace(model.framing, channels=example.shape[1])
-        classifier = Classifier(model, example, device, batch_size, small_job=len(data) <= reuse.MOST_IMAGES)
+        preprocessing = replace(model.preprocessing, channels=example.shape[1])
+        classifier = diagnose(model, example, device, batch_size, small_job=len(data) <= packing.MOST_IMAGES)
 
         def predict(rows: Sequence[int]) -> Tensor:
-            return classifier.predict(classifier.place(data.read(rows, framing)))
+            return classifier.predict(classifier.place(data.read(rows, preprocessing)))
 
         names = model.class_names
         if names is not None and len(names) == 1 and classifier.classes == 2 and _has_one_logit(classifier):
@@ -58,9 +59,11 @@ class Samples:
             )
         if data.labels is None:
             note(f"There are no labels, so what {model.name} predicts for each clean image is taken as its label.")
-            return cls(data, classifier, framing, None, None, names and [without_id(name) for name in names])
+            return cls(data, classifier, preprocessing, None, None, names and [without_id(name) for name in names])
         numbering = Numbering(data, ModelClasses(classifier.classes, names, predict))
-        return cls(data, classifier, framing, numbering.labels(), usable_targets(numbering), numbering.names, numbering)
+        return cls(
+            data, classifier, preprocessing, numbering.labels(), usable_targets(numbering), numbering.names, numbering
+        )
 
     def table_targets(self) -> Tensor:
         """The classes to aim at, or an error that says why the data gives none."""
@@ -83,7 +86,7 @@ class Samples:
         return [self.data.names[row] for row in self.ids(positions).tolist()]
 
     def pixels(self, rows: Sequence[int]) -> Tensor:
-        pixels = self.data.read(rows, self.framing)
+        pixels = self.data.read(rows, self.preprocessing)
         if pixels.shape[1:] != self.classifier.example.shape[1:]:
             raise EpsballError(f"{self.data.names[rows[0]]!r} differs in size from the first images. Give --size.")
         return pixels

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from epsball.models.runtime import Device
-from epsball.models.surrogate import Surrogate
-from epsball.threat import Threat
+from epsball.core.threats import Threat
+from epsball.models.fast.model import FastModel
+from epsball.runtime.devices import Device
 
 
 @dataclass(frozen=True)
@@ -21,15 +21,15 @@ class Settings:
     allow_low_accuracy: bool = False
 
 
-def provenance(threat: Threat, settings: Settings, surrogate: Surrogate) -> dict[str, Any]:
-    device = surrogate.classifier.device
+def provenance(threat: Threat, settings: Settings, fast_model: FastModel) -> dict[str, Any]:
+    device = fast_model.classifier.device
     processor = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
     return {
         "norm": threat.norm,
         "eps": threat.eps,
         "eps_label": threat.label,
         "seed": settings.seed,
-        "precision": str(surrogate.dtype).removeprefix("torch."),
+        "precision": str(fast_model.dtype).removeprefix("torch."),
         "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else processor,
         "versions": {"epsball": version("epsball"), "torch": torch.__version__},
     }

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from epsball.core.hashing import digest
+from epsball.core.losses import predictions
 from epsball.evaluation.cache import ResultCache
 from epsball.evaluation.samples import Samples
-from epsball.losses import predictions
 from epsball.models.classifier import Classifier
-from epsball.models.runtime import seed_models
-from epsball.progress import bar
-from epsball.shards import Row, digest
-from epsball.team import team
+from epsball.results.shards import Record
+from epsball.runtime.distributed import process_group
+from epsball.runtime.isolation import seed_models
+from epsball.runtime.progress import bar
 
 
 class Judges:
@@ -31,10 +32,12 @@ class Judges:
         first_id: int,
     ) -> list[Tensor]:
         """For each judge, [images, 2]: the likeliest and the least likely class. `kind` is clean or adversarial."""
-        answers, new = [], list[Row]()
+        answers, new = [], list[Record]()
         for judge in judges:
             model_key = self._cache.key(judge)
-            keys = [model_key and digest(model_key, judge.random and self._seed, hash_) for hash_ in hashes]
+            keys = [
+                model_key and digest(model_key, judge.capabilities.random and self._seed, hash_) for hash_ in hashes
+            ]
             rows = [self._table.get(key or "") for key in keys]
             if missing := [index for index, row in enumerate(rows) if row is None]:
                 seed_models(self._seed + first_id, judge.device)  # a random model's draws must not depend on history
@@ -62,12 +65,12 @@ class CleanPass:
         """Reads every image, which also finds a damaged file before the long work."""
         found = []
         with bar("Classifying clean images", len(samples)) as advance:
-            for positions in team().share(list(samples.pools(pool))):
+            for positions in process_group().share(list(samples.pools(pool))):
                 images = samples.images(positions)
                 hashes = judges.hashes(images)
                 answers = judges(classifiers, "clean", hashes, lambda: images, int(samples.ids(positions[:1])))  # noqa: B023
                 found.append((int(positions[0]), hashes, torch.stack(answers)))
                 advance(len(positions))
-        parts = sorted((part for share in team().gather(found) for part in share), key=lambda part: part[0])
+        parts = sorted((part for share in process_group().gather(found) for part in share), key=lambda part: part[0])
         answers_ = torch.cat([torch.zeros(len(classifiers), 0, 2).long(), *(part[2] for part in parts)], 1)
         return cls([hash_ for part in parts for hash_ in part[1]], dict(zip(classifiers, answers_, strict=True)))

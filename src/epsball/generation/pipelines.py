@@ -5,8 +5,8 @@ import json
 import warnings
 from typing import Any
 
-from epsball.messages import EpsballError, Unavailable, first_line, require
 from epsball.models.model import hash_weights
+from epsball.runtime.messages import EpsballError, Unavailable, first_line, require
 
 _PIPELINES = ("DDPMPipeline", "DDIMPipeline", "PNDMPipeline", "LDMPipeline")
 _PREDICTIONS = ("epsilon", "sample", "v_prediction")

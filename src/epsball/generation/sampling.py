@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from epsball.core.batch import chunks
 from epsball.generation import pipelines
-from epsball.messages import require, unknown
+from epsball.models.fast.mode import FastOpsMode
 from epsball.models.model import hash_weights
-from epsball.models.routes import Routes
-from epsball.models.runtime import halved, pick_dtype, unless_out_of_memory
-from epsball.rows import chunks
+from epsball.runtime.devices import halved, pick_dtype, unless_out_of_memory
+from epsball.runtime.messages import require, unknown
 
 DEFAULT_MODEL = "google/ddpm-cifar10-32"
 
@@ -105,7 +105,7 @@ class Generator:
 
 def _tune(unet: Any, dtype: torch.dtype, device: torch.device) -> None:
     """Only the network runs in low precision. The sampler's own sums stay in fp32."""
-    routes, forward = Routes(dtype, head=id(unet.conv_out.weight)), unet.forward
+    routes, forward = FastOpsMode(dtype, head=id(unet.conv_out.weight)), unet.forward
 
     def tuned(*arguments: Any, **options: Any) -> Any:
         with routes, torch.autocast(device.type, dtype, enabled=dtype != torch.float32):

@@ -7,14 +7,14 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from epsball.core.preprocessing import Preprocessing
 from epsball.data.decoding import decode
-from epsball.framing import Framing
 from epsball.generation.sampling import Generator
-from epsball.generation.shards import Shards
-from epsball.messages import DifferentJob, EpsballError, some_of, warn
+from epsball.generation.shards import GeneratedShards
 from epsball.models.classifier import Classifier
-from epsball.progress import bar
-from epsball.team import team
+from epsball.runtime.distributed import process_group
+from epsball.runtime.messages import DifferentJob, EpsballError, some_of, warn
+from epsball.runtime.progress import bar
 
 _SECONDS_PER_SHARD = 60
 _MOST_DRAWS_PER_IMAGE = 50
@@ -23,11 +23,13 @@ _MOST_LEVELS_APART = 8
 """On average, between an image and the same one drawn in another precision."""
 
 
-def check_same_work(shards: Shards, generator: Generator, labeller: Classifier) -> None:
+def check_same_work(shards: GeneratedShards, generator: Generator, labeller: Classifier) -> None:
     """Hashes cannot see code, so a few stored images are labelled again, and drawn again if their shard says little."""
     if not shards.sample:
         return
-    images = torch.stack([decode(row["image"]["bytes"], row["image"]["path"], Framing()) for row in shards.sample])
+    images = torch.stack(
+        [decode(row["image"]["bytes"], row["image"]["path"], Preprocessing()) for row in shards.sample]
+    )
     if not shards.has_settings:
         stored = images[:_REDRAWN]
         again = generator([row["id"] for row in shards.sample[:_REDRAWN]])
@@ -37,7 +39,7 @@ def check_same_work(shards: Shards, generator: Generator, labeller: Classifier) 
     confidences = torch.tensor([row["confidence"] for row in shards.sample])
     now = _probabilities(labeller, images)
     gaps = torch.maximum(now.amax(1) - confidences, confidences - now.gather(1, labels)[:, 0])
-    if not (gaps.mean() < 0.4 if labeller.random else gaps.max() < 2e-3):
+    if not (gaps.mean() < 0.4 if labeller.capabilities.random else gaps.max() < 2e-3):
         raise DifferentJob(
             f"{labeller.model.name} now labels the stored images otherwise, so it is another labeller. "
             "Choose another --out."
@@ -50,7 +52,12 @@ def _probabilities(labeller: Classifier, images: Tensor) -> Tensor:
 
 
 def fill(
-    shards: Shards, generator: Generator, labeller: Classifier, count: int, min_confidence: float, balance: bool
+    shards: GeneratedShards,
+    generator: Generator,
+    labeller: Classifier,
+    count: int,
+    min_confidence: float,
+    balance: bool,
 ) -> None:
     """Draws until the folder holds `count` images. An interruption loses at most a minute's work."""
     quotas = _quotas(count, labeller.classes) if balance else torch.full_like(shards.counts, count)
@@ -68,12 +75,12 @@ def fill(
                     f"{cause}Check that the labeller knows these images, or relax --min-confidence or --balance."
                 )
             # Batches always start at multiples of their size, so a resumed run repeats the same arithmetic.
-            start = shards.drawn - shards.drawn % generator.batch_size + team().rank * generator.batch_size
+            start = shards.drawn - shards.drawn % generator.batch_size + process_group().rank * generator.batch_size
             ids = range(start, start + generator.batch_size)
             images = generator(ids)
             confidences, labels = _probabilities(labeller, images).max(1)
             drawn = list(zip(ids, map(Tensor.clone, images), labels.tolist(), confidences.tolist(), strict=True))
-            for id_, image, label, confidence in chain(*team().gather(drawn)):
+            for id_, image, label, confidence in chain(*process_group().gather(drawn)):
                 if id_ < shards.drawn or shards.kept == count:
                     continue
                 shards.drawn = id_ + 1

@@ -13,16 +13,16 @@ import torch
 from torch import Tensor
 
 from epsball.data.decoding import to_picture
-from epsball.files import write_atomically
-from epsball.messages import DifferentJob, EpsballError, first_line
-from epsball.team import team
+from epsball.runtime.distributed import process_group
+from epsball.runtime.files import write_atomically
+from epsball.runtime.messages import DifferentJob, EpsballError, first_line
 
 FORMAT_VERSION = 1
 _SHARD = re.compile(r"train-(\d+)\.parquet")
 _RECHECKED = 16
 
 
-class Shards:
+class GeneratedShards:
     """The shards in a folder. Opening it reads what an earlier run of the same job has finished."""
 
     def __init__(
@@ -90,7 +90,7 @@ class Shards:
 
     def add(self, id_: int, image: Tensor, label: int, confidence: float) -> None:
         self.counts[label] += 1
-        if not team().leads:
+        if not process_group().is_main:
             return
         buffer = io.BytesIO()
         to_picture(image / 255).save(buffer, "png")

@@ -10,8 +10,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from epsball.messages import require, unknown
 from epsball.models.model import Model
+from epsball.runtime.messages import require, unknown
 
 _FAMILIES = {
     "mixer": (
@@ -42,7 +42,7 @@ _FAMILIES = {
         "torchvision.models.resnet.Bottleneck",
         "transformers.models.resnet.modeling_resnet.ResNetBasicLayer",
         "transformers.models.resnet.modeling_resnet.ResNetBottleNeckLayer",
-        "epsball.models.architectures._WideBlock",
+        "epsball.models.loading.architectures._WideBlock",
     ),
 }
 _FAMILY_OF_CLASS = {name: family for family, names in _FAMILIES.items() for name in names}
@@ -62,7 +62,7 @@ class Site:
 
 
 @dataclass
-class Exits:
+class BlockOutputs:
     """What one pass under `Blocks.exits` saw."""
 
     outputs: list[Tensor] = field(default_factory=list)
@@ -121,9 +121,9 @@ class Blocks:
         require(bool(reached), f"A pass through {self.model.name} never reaches the {where} of its blocks.")
 
     @contextmanager
-    def exits(self) -> Iterator[Exits]:
+    def exits(self) -> Iterator[BlockOutputs]:
         """Makes a pass return logits for every block shaped like the last, by handing the head all as one batch."""
-        seen = Exits()
+        seen = BlockOutputs()
 
         def record(last: bool, module: nn.Module, inputs: Any, output: Any) -> Any:
             seen.outputs.append(output[0] if isinstance(output, tuple) else output)

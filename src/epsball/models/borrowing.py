@@ -1,6 +1,6 @@
 """Running the user's model on a device, in eval mode and full precision, and leaving it as it was."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +8,13 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from epsball.models.model import Model
-from epsball.models.runtime import Device, evaluating, pick_device
-from epsball.models.trace import tensors_in
+from epsball.core.threats import from_levels
+from epsball.models.intercepting import Call, Interceptor, tensors_in
+from epsball.models.model import Model, mean_logits
+from epsball.runtime.devices import Device, pick_device
+from epsball.runtime.isolation import evaluating
+from epsball.runtime.messages import EpsballError
 
 Mode = AbstractContextManager[object]
 
@@ -38,14 +40,22 @@ class BorrowedModel:
     """Tensors that are elsewhere or in half precision have stand-ins, which take their place during each pass."""
 
     def __init__(self, model: Model, device: torch.device) -> None:
-        self.model, self.device = model, device
+        self.model = model
+        self.device = device
         is_double = next(model.parameters(), torch.empty(0)).dtype == torch.float64
         self.dtype = torch.float64 if is_double else torch.float32
         self.stand_ins = _stand_ins(model, device, self.dtype)
+        self._modules = list(model.modules())
         self._updated_buffers: list[_Slot] = []
 
+    def place(self, images: Tensor) -> Tensor:
+        """uint8 or float images as contiguous floats in [0, 1] on the device."""
+        if images.dtype == torch.uint8:
+            return from_levels(images.to(self.device).to(self.dtype).contiguous())
+        return images.to(self.dtype).to(self.device).contiguous()  # Apple's GPUs cannot hold float64, even to cast it
+
     def __call__(self, images: Tensor, *modes: Mode) -> Tensor:
-        """The model's raw output under the given modes."""
+        """[images, columns] of the model's own output, under the given modes."""
         inputs = images.to(self.device, copy=True)  # some models normalise in place
         with self.in_place(), ExitStack() as stack:
             for slot in self._updated_buffers:
@@ -56,7 +66,13 @@ class BorrowedModel:
             for mode in modes:
                 stack.enter_context(mode)
             output: Tensor = self.model(inputs)
-        return output
+        if output.ndim < 2:  # a single column, or a model that squeezes a batch of one
+            output = output.reshape(1, -1) if len(images) == 1 else output.reshape(-1, 1)
+        if output.shape[1:].numel() != output.shape[1] or len(output) % len(images):
+            shape = tuple(output.shape)
+            raise EpsballError(f"{self.model.name} must return [images, classes] scores, but it returns shape {shape}.")
+        is_label = output.shape[1] == 1 and not output.is_floating_point()
+        return (output if is_label else output.to(self.dtype)).flatten(1).to(images.device)
 
     def first_pass(self, images: Tensor, *modes: Mode) -> Tensor:
         """Also finds the buffers that a pass updates, as BatchNorm in train mode does. Later passes get copies."""
@@ -65,7 +81,7 @@ class BorrowedModel:
     @contextmanager
     def in_place(self) -> Iterator[None]:
         """Eval mode, with the stand-ins in their slots."""
-        with evaluating(self.model), ExitStack() as restore:
+        with evaluating(self._modules), ExitStack() as restore:
             for slot, stand_in in self.stand_ins:
                 restore.callback(slot.put, slot.get())
                 slot.put(stand_in)
@@ -95,6 +111,21 @@ class BorrowedModel:
                     self._updated_buffers.append(slot)
 
 
+class BorrowedEnsemble(BorrowedModel):
+    """Its members are borrowed one by one, so that each one's output is read as logits before they are averaged."""
+
+    def __init__(self, model: Model, first: BorrowedModel, members: Sequence[Callable[..., Tensor]]) -> None:
+        self.model = model
+        self.device = first.device
+        self.dtype = first.dtype
+        self._members = members
+
+    def __call__(self, images: Tensor, *modes: Mode) -> Tensor:
+        return mean_logits(self._members, self.model.defended(images), *modes)
+
+    first_pass = __call__
+
+
 @contextmanager
 def training(model: nn.Module) -> Iterator[None]:
     """Train mode, for a model of epsball's own that is otherwise kept in eval mode."""
@@ -115,16 +146,16 @@ def _unobserved(hook: Callable[[nn.Module, Any], None]) -> Callable[[nn.Module, 
     return run
 
 
-def devices_to_try(model: Model, example: Tensor, asked: Device) -> Iterator[torch.device]:
-    """The best device for a model, and then, if it fails there, those that hold tensors which cannot be moved."""
-    first = _preferred_device(model, example) if asked in (None, "auto") else pick_device(asked)
+def placements(model: Model, example: Tensor, asked: Device) -> Iterator[BorrowedModel]:
+    """The model on its best device, and then, if it fails there, on those that hold tensors which cannot be moved."""
+    first = BorrowedModel(model, _preferred_device(model, example) if asked in (None, "auto") else pick_device(asked))
     yield first
-    borrowed, read = BorrowedModel(model, first), _DevicesRead()
+    read = _DevicesRead()
     with suppress(Exception):  # it fails as it did before, and this time shows where its tensors are
-        borrowed.first_pass(example.to(borrowed.dtype), read)
-    yield from (device for device in read.devices or [_CPU] if device != first)
-    if set(read.devices) == {first} != {_CPU}:  # as in a function that calls NumPy
-        yield _CPU
+        first.first_pass(first.place(example), read)
+    others = [device for device in read.devices if device != first.device]
+    # A function that calls NumPy reads no tensor of its own.
+    yield from (BorrowedModel(model, device) for device in others or {_CPU} - {first.device})
 
 
 def _preferred_device(model: Model, example: Tensor) -> torch.device:
@@ -136,16 +167,13 @@ def _preferred_device(model: Model, example: Tensor) -> torch.device:
     return pick_device(None) if isinstance(model.network, nn.Module) else _CPU
 
 
-class _DevicesRead(TorchFunctionMode):
+class _DevicesRead(Interceptor):
     def __init__(self) -> None:
         super().__init__()
         self.devices: dict[torch.device, None] = {}
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        arguments = tensors_in((args, tuple(kwargs.values())))
+    def intercept(self, func: Call, /, *args: Any, **kwargs: Any) -> Any:
+        arguments = tensors_in((args, kwargs))
         self.devices |= {tensor.device: None for tensor in arguments if tensor.ndim}
         return func(*args, **kwargs)
 
@@ -185,18 +213,27 @@ def _without_checkpointing() -> Iterator[None]:
     and an attack's edits have all ended. torch has no switch for it.
     """
 
-    def call(function: Callable[..., Any], preserve_rng_state: bool, *arguments: Any) -> Any:
-        return function(*arguments)
-
-    def do_nothing(*arguments: Any, **options: Any) -> Iterator[None]:
-        yield
-
     checkpointing = vars(torch.utils.checkpoint)
-    replacements: dict[str, Any] = {"CheckpointFunction": type("PlainCall", (), {"apply": call})}
-    replacements |= {name: do_nothing for name in checkpointing if name.startswith("_checkpoint_without_reentrant")}
-    originals = {name: checkpointing[name] for name in replacements}
-    checkpointing.update(replacements)
+    originals = {name: checkpointing[name] for name in _PLAIN_CALLS}
+    checkpointing.update(_PLAIN_CALLS)
     try:
         yield
     finally:
         checkpointing.update(originals)
+
+
+class _ReentrantCall:
+    @staticmethod
+    def apply(function: Call, preserve_rng_state: bool, *arguments: Any) -> Any:
+        return function(*arguments)
+
+
+def _non_reentrant_call(*arguments: Any, **options: Any) -> Iterator[None]:
+    yield
+
+
+_PLAIN_CALLS: dict[str, Any] = {"CheckpointFunction": _ReentrantCall} | {
+    name: _non_reentrant_call
+    for name in vars(torch.utils.checkpoint)
+    if name.startswith("_checkpoint_without_reentrant")
+}

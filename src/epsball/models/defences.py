@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
-from epsball.messages import require
+from epsball.runtime.messages import require
 
 
 def _straight_through(images: Tensor, result: Tensor) -> Tensor:

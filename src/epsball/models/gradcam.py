@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from epsball.losses import pick
-from epsball.messages import EpsballError, unknown
+from epsball.core.batch import select
+from epsball.core.losses import pick
 from epsball.models.blocks import find_blocks
 from epsball.models.classifier import Classifier
-from epsball.rows import select
+from epsball.runtime.messages import EpsballError, unknown
 
 
 class GradCam:

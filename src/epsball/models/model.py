@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from epsball.framing import Framing
-from epsball.messages import EpsballError, require
+from epsball.core.preprocessing import Preprocessing
+from epsball.runtime.messages import EpsballError, require
 
 Statistic = float | Sequence[float] | Tensor
 
@@ -27,7 +27,7 @@ class Model(nn.Module):
         self,
         network: Callable[[Tensor], Any],
         name: str,
-        framing: Framing,
+        preprocessing: Preprocessing,
         mean: Statistic | None = None,
         std: Statistic | None = None,
         class_names: Sequence[str] | None = None,
@@ -37,8 +37,8 @@ class Model(nn.Module):
         super().__init__()
         self.network = network
         self.name = name
-        self.framing = framing
-        self.size = size or framing.size
+        self.preprocessing = preprocessing
+        self.size = size or preprocessing.size
         """The network's input size. A model trained on smaller images has those as its framing."""
         self.origin = origin
         """The name that builds this architecture again, if it has one."""
@@ -52,6 +52,8 @@ class Model(nn.Module):
         """Patterns for the names of its blocks, where their family is not known."""
         self.version: str | None = None
         """The user's word for what it computes, where that cannot be hashed."""
+        self.capabilities: dict[str, Any] = {}
+        """The user's word for fields of `Capabilities`, in place of the diagnosis."""
         self.normalisation_is_guess = False
         """Nothing says which normalisation these weights were trained with."""
         self.lacks_head = False
@@ -75,6 +77,11 @@ class Model(nn.Module):
         if not isinstance(self.network, nn.Module):
             raise EpsballError(f"{self.name} is a function, and only a module has weights to load or train.")
         return self.network
+
+    @property
+    def members(self) -> tuple["Model", ...]:
+        """Those of an ensemble. Any other model has none."""
+        return self.network.members if isinstance(self.network, Ensemble) else ()
 
     def with_network(self, network: Callable[[Tensor], Any]) -> "Model":
         """A model that is otherwise the same. Setting its attributes leaves this one as it is."""
@@ -102,16 +109,16 @@ class Model(nn.Module):
             images = images / self.std
         return _scores(self.network(images))
 
-    def preprocessing(self) -> dict[str, Any]:
+    def describe_input(self) -> dict[str, Any]:
         """What happens to a picture before the network sees it, in a form fit for JSON."""
         statistics = {"mean": self.mean, "std": self.std}
         listed = {name: None if value is None else value.flatten().tolist() for name, value in statistics.items()}
-        steps: dict[str, Any] = {"framing": asdict(self.framing), "size": self.size, "bgr": self.bgr, **listed}
+        steps: dict[str, Any] = {"framing": asdict(self.preprocessing), "size": self.size, "bgr": self.bgr, **listed}
         steps["defences"] = [repr(defence) for defence in self.defences]
         if hasattr(self.network, "transform_input"):
             steps["transform_input"] = bool(self.network.transform_input)
         if isinstance(self.network, Ensemble):
-            steps["members"] = [member.preprocessing() for member in self.network.members]
+            steps["members"] = [member.describe_input() for member in self.network.members]
         return steps
 
     def fingerprint(self) -> str:
@@ -130,7 +137,11 @@ class Ensemble(nn.Module):
         self.registered = nn.ModuleList(members)
 
     def forward(self, images: Tensor) -> Tensor:
-        return torch.stack([member(images) for member in self.members]).mean(0)
+        return mean_logits(self.members, images)
+
+
+def mean_logits(members: Sequence[Callable[..., Tensor]], *arguments: Any) -> Tensor:
+    return torch.stack([member(*arguments) for member in members]).mean(0)
 
 
 def hash_weights(module: nn.Module, settings: str = "") -> str:

@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from epsball.models.trace import SQUASHES
+from epsball.models.fast.trace import SQUASHES
+from epsball.models.intercepting import Call, Interceptor
 
 Forward = Callable[..., Tensor]
 """Takes images and modes, and returns [images, columns] of output."""
@@ -97,7 +97,7 @@ def _log_odds(probabilities: Tensor) -> Tensor:
     return logs if probabilities.shape[1] > 1 else logs - (1 - probabilities).clamp_min(tiny).log()
 
 
-class _LogitCapture(TorchFunctionMode):
+class _LogitCapture(Interceptor):
     """Remembers what went into the last softmax or sigmoid, and into the last choice of a class."""
 
     def __init__(self) -> None:
@@ -105,10 +105,8 @@ class _LogitCapture(TorchFunctionMode):
         self.before_choice: Tensor | None = None
         self._squash: tuple[Tensor, Tensor, int] | None = None
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
+    def intercept(self, func: Call, /, *args: Any, **kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
         if func in SQUASHES and args and not result.is_inference():
             self._squash = (args[0], result, result._version)
         elif func in _CHOICES and args and args[0].ndim == 2 and args[0].shape[1] > 1 and args[0].is_floating_point():

@@ -1,22 +1,24 @@
 """What a model computes, as hashes. They come from watching a pass, so they see code and tensors wherever those are."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from epsball.core.hashing import digest
+from epsball.models.borrowing import training
+from epsball.models.classifier import Classifier
+from epsball.models.fast.trace import Trace
+from epsball.models.intercepting import Call, Interceptor, leaves, tensors_in
 from epsball.models.model import Model
-from epsball.models.runtime import isolated
-from epsball.models.scores import Forward
-from epsball.models.trace import Trace, leaves, tensors_in
-from epsball.shards import digest
+from epsball.runtime.isolation import isolated
 
 _WAYS_OUT_OF_TORCH = {
     *("numpy", "tolist", "item", "data_ptr", "equal", "allclose", "is_nonzero"),
@@ -36,30 +38,59 @@ class Signature:
     """To few enough digits to be the same on any device."""
 
 
-def signature_of(forward: Forward, model: Model, example: Tensor, weights: Sequence[Tensor]) -> Signature:
-    trace = Trace()
-    with _probing(model, example) as probes, _Graph(probes, weights) as graph:
-        logits = forward(probes, trace, escapes := _Escapes(graph))
-    top = logits.topk(2)
-    answers = digest([f"{value:.3g}" for value in top.values.flatten().tolist()], top.indices.tolist())
-    if escapes.found or graph.is_incomplete or not graph.depends_on_images(logits):
-        return Signature(None, digest([name for name, *_ in trace.operations]), answers)
-    return Signature(graph.hash, digest(trace.operations, graph.constants), answers)
+class Identity:
+    """The hashes of one classifier, each worked out when it is first asked for."""
 
+    def __init__(self, classifier: Classifier) -> None:
+        self._classifier = classifier
 
-def gradient_signature_of(forward: Forward, model: Model, example: Tensor, weights: Sequence[Tensor]) -> Signature:
-    """It also sees a change to the backward pass alone."""
-    size = None
-    with _probing(model, example) as probes, torch.enable_grad():
-        probe = probes[:1].requires_grad_()
-        with _Graph(probe, weights) as graph, suppress(RuntimeError):  # there may be no gradient
-            size = torch.autograd.grad(forward(probe).max(), probe)[0].abs().sum()
-    return Signature(graph.hash, "", "" if size is None else f"{float(size):.2g}")
+    @cached_property
+    def weights(self) -> str:
+        return self._classifier.model.fingerprint()
+
+    @cached_property
+    def forward(self) -> Signature:
+        return self._signature()
+
+    @cached_property
+    def backward(self) -> Signature:
+        """It also sees a change to the backward pass alone."""
+        size = None
+        with _probing(self._classifier) as probes, torch.enable_grad():
+            probe = probes[:1].requires_grad_()
+            with _Graph(probe, self._classifier) as graph, suppress(RuntimeError):  # there may be no gradient
+                size = torch.autograd.grad(self._classifier.logits(probe).max(), probe)[0].abs().sum()
+        return Signature(graph.hash, "", "" if size is None else f"{float(size):.2g}")
+
+    def behaviour(self, with_gradient: bool = False) -> str:
+        """What tells this model from another on any device."""
+        model = self._classifier.model
+        gradient = self.backward.answers if with_gradient else None
+        said = (model.version, *model.capabilities.items())
+        return digest(self.weights, said, self.forward.structure, self.forward.answers, gradient)
+
+    def structure_in_training(self) -> str:
+        """What the code does with any weights, in both modes. It updates statistics, so it is for a copy of a model."""
+        return digest(self.forward.structure, self._signature(in_training=True).structure)
+
+    def _signature(self, in_training: bool = False) -> Signature:
+        classifier, trace = self._classifier, Trace()
+        with _probing(classifier) as probes, _Graph(probes, classifier) as graph:
+            escapes = _Escapes(graph)
+            mode = partial(training, classifier.model) if in_training else nullcontext
+            batches = probes.split(1 if classifier.capabilities.batch_dependent else 2)
+            logits = torch.cat([classifier.logits(batch, mode(), trace, escapes) for batch in batches])
+        top = logits.topk(2)
+        answers = digest([f"{value:.3g}" for value in top.values.flatten().tolist()], top.indices.tolist())
+        if escapes.found or graph.is_incomplete or not graph.depends_on_images(logits):
+            return Signature(None, digest([name for name, *_ in trace.operations]), answers)
+        return Signature(graph.hash, digest(trace.operations, graph.constants), answers)
 
 
 @contextmanager
-def _probing(model: Model, example: Tensor) -> Iterator[Tensor]:
+def _probing(classifier: Classifier) -> Iterator[Tensor]:
     """Two fixed images, and fixed draws for a random model. Defences are known by their settings, so they are off."""
+    example = classifier.example
     values = torch.arange(2 * example.numel(), dtype=torch.float64).mul(0.618034).frac().view(2, *example.shape[1:])
     values[1].pow_(3)
     with isolated(0, example.device), ExitStack() as restore:
@@ -67,7 +98,7 @@ def _probing(model: Model, example: Tensor) -> Iterator[Tensor]:
         restore.callback(np.random.set_state, np.random.get_state())
         random.seed(0)
         np.random.seed(0)
-        for part in model.modules():
+        for part in classifier.model.modules():
             if isinstance(part, Model):
                 restore.callback(setattr, part, "defences", part.defences)
                 part.defences = ()
@@ -77,14 +108,17 @@ def _probing(model: Model, example: Tensor) -> Iterator[Tensor]:
 class _Graph(TorchDispatchMode):
     """Sees the kernels inside TorchScript and in the backward pass too."""
 
-    def __init__(self, images: Tensor, weights: Sequence[Tensor]) -> None:
+    def __init__(self, images: Tensor, classifier: Classifier) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.hash = ""
         self.constants: list[str] = []
         """Hashes of what was read without being a weight or made in the pass: plain attributes, closures, globals."""
         self.is_incomplete = False
-        self._held: list[object] = [images, *weights]  # so that no id is used twice
-        self._names = {_storage(tensor): f"given {index}" for index, tensor in enumerate([images, *weights])}
+        self._held = [images]  # so that no id is used twice
+        for member in classifier.members or [classifier]:
+            with member.borrowed.in_place():
+                self._held += [*member.model.parameters(), *member.model.buffers()]
+        self._names = {_storage(tensor): f"given {index}" for index, tensor in enumerate(self._held)}
         self._from_images = {_storage(images)}
 
     @classmethod
@@ -142,7 +176,7 @@ def _storage(tensor: Tensor) -> int:
     return id(tensor.untyped_storage())
 
 
-class _Escapes(TorchFunctionMode):
+class _Escapes(Interceptor):
     """Notices values from the image that leave torch, for NumPy or for an `if`. What follows cannot be hashed."""
 
     def __init__(self, graph: _Graph) -> None:
@@ -150,9 +184,7 @@ class _Escapes(TorchFunctionMode):
         self._graph = graph
         self.found = False
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def intercept(self, func: Call, /, *args: Any, **kwargs: Any) -> Any:
         if getattr(func, "__name__", "") in _WAYS_OUT_OF_TORCH:
             self.found |= any(map(self._graph.depends_on_images, tensors_in(args)))
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)

@@ -10,8 +10,8 @@ from itertools import product
 from typing import Any
 
 from epsball.attacks.catalogue import PAPER_ATTACKS
-from epsball.messages import EpsballError, require, unknown
-from epsball.shards import digest
+from epsball.core.hashing import digest
+from epsball.runtime.messages import EpsballError, require, unknown
 from epsball.study.schema import DATA_KEYS, MODEL_KEYS, NOT_OPTIONS, Step, Study
 
 MOST_CELLS = 10_000

@@ -4,16 +4,16 @@ from pathlib import Path
 
 from epsball.attacks.attack import Attack
 from epsball.attacks.catalogue import FILE_PART, parse_attack
+from epsball.core.threats import parse_amount, parse_threat
 from epsball.data.class_lists import read_class_names
-from epsball.files import CARD
-from epsball.messages import EpsballError, Unavailable, note, require, silenced, unknown
-from epsball.models.loading import check_name
-from epsball.models.names import python_file, split_name
-from epsball.models.trained import read_card
+from epsball.models.loading.load import check_name
+from epsball.models.loading.names import python_file, split_name
+from epsball.models.loading.trained import read_card
+from epsball.runtime.files import CARD
+from epsball.runtime.messages import EpsballError, Unavailable, note, require, silenced, unknown
 from epsball.study.cells import Cell, Named, inside
 from epsball.study.resources import Resources
 from epsball.study.schema import DATA_KEYS, MODEL_KEYS, Study
-from epsball.threat import parse_amount, parse_threat
 from epsball.training.recipes import DEFAULT, parse_recipe
 
 

@@ -10,9 +10,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from epsball.attacks.attack import Attack
 from epsball.generation.sampling import SAMPLERS
-from epsball.messages import silenced
-from epsball.models.loading import is_from_a_library
-from epsball.models.runtime import Device, pick_device, pick_dtype
+from epsball.models.loading.load import is_from_a_library
+from epsball.runtime.devices import Device, pick_device, pick_dtype
+from epsball.runtime.messages import silenced
 from epsball.study.cells import Cell, Named
 from epsball.study.checking import attacks_of
 from epsball.study.resources import Resources, load_entry
@@ -82,7 +82,7 @@ def _flops(name: str | None, size: str | None) -> float:
         if is_from_a_library(name):
             model = load_entry(ModelEntry(model=name, size=size, fresh=True))
             with FlopCounterMode(display=False) as counter:
-                model(torch.empty(1, model.framing.channels or 3, *(model.size or (224, 224))))
+                model(torch.empty(1, model.preprocessing.channels or 3, *(model.size or (224, 224))))
             return float(counter.get_total_flops())
     return _UNKNOWN_FLOPS
 

@@ -7,24 +7,25 @@ import pandas as pd
 
 from epsball import api
 from epsball.api.jobs import model_for
-from epsball.attacks.heads import Heads
+from epsball.attacks.edits.heads import Heads
+from epsball.core.hashing import digest
 from epsball.evaluation.cache import ResultCache
 from epsball.evaluation.samples import Samples
 from epsball.generation.sampling import DEFAULT_MODEL
-from epsball.messages import Unavailable, silenced
 from epsball.models.model import Model
-from epsball.models.runtime import Device
-from epsball.shards import Shards, digest
+from epsball.results.shards import ShardStore
+from epsball.runtime.devices import Device
+from epsball.runtime.distributed import process_group
+from epsball.runtime.messages import Unavailable, silenced
 from epsball.study.cells import Cell
 from epsball.study.resources import Resources
 from epsball.study.schema import DATA_KEYS, MODEL_KEYS
-from epsball.team import team
 
 _WITNESSED = 4
 
 
 def run_cell(
-    cell: Cell, resources: Resources, folder: Path, shards: Shards, device: Device, absent: dict[str, str]
+    cell: Cell, resources: Resources, folder: Path, shards: ShardStore, device: Device, absent: dict[str, str]
 ) -> tuple[dict[str, Any], pd.DataFrame | None]:
     """Its summary and rows. The sources and targets that are not to be had go into `absent`, and the rest is run."""
     options = {key: value for key, value in cell.options.items() if key not in ("split", "skip", "limit")}
@@ -51,7 +52,7 @@ def run_cell(
         options["generator"] = resources.generator(options.get("generator", DEFAULT_MODEL))
         return api.generate(out=folder, **options), None
     if cell.kind == "heads":
-        return team().lead(lambda: _fit_heads(options, folder, shards)), None
+        return process_group().on_main(lambda: _fit_heads(options, folder, shards)), None
     result = getattr(api, cell.kind)(
         out=folder,
         **options,
@@ -61,13 +62,13 @@ def run_cell(
     return result.summary, result.rows
 
 
-def _fit_heads(options: dict[str, Any], folder: Path, shards: Shards) -> dict[str, Any]:
+def _fit_heads(options: dict[str, Any], folder: Path, shards: ShardStore) -> dict[str, Any]:
     data, model = options["images"], options["model"]
     device = options["device"]
     cache = ResultCache(shards)
     with silenced():  # fitting says it all again
         samples = Samples.of(data, model_for(data, model, device), device, options.get("batch_size"))
-    table = cache.table("heads", samples.classifier, model.fingerprint(), samples.framing)
+    table = cache.table("heads", samples.classifier, model.fingerprint(), samples.preprocessing)
     cache.witness(samples.classifier, "clean", samples.images(next(samples.pools(_WITNESSED))))
     settings = {key: value for key, value in options.items() if key not in ("model", "images", "device")}
     key = digest(settings, data.source.stamp(), data.rows, samples.labels)

@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from epsball.files import read_text
-from epsball.messages import EpsballError, require, unknown
+from epsball.runtime.files import read_text
+from epsball.runtime.messages import EpsballError, require, unknown
 from epsball.study.schema import KINDS, DataEntry, ModelEntry, Published, Section, Study
 
 BUNDLED = {path.stem: path for path in sorted(Path(__file__).with_name("bundled").glob("*.toml"))}

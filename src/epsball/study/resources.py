@@ -10,15 +10,15 @@ import torch
 
 from epsball.data.class_lists import read_class_names
 from epsball.data.dataset import Dataset
-from epsball.data.opening import NO_TABLE, dataset
-from epsball.data.remote import is_remote
-from epsball.messages import Unavailable, require
-from epsball.models.loading import load
+from epsball.data.formats.remote import is_remote
+from epsball.data.loading import NO_TABLE, dataset
+from epsball.models.loading.load import load
+from epsball.models.loading.names import python_file, split_name, split_weights
 from epsball.models.model import Model
-from epsball.models.names import python_file, split_name, split_weights
+from epsball.runtime.distributed import process_group
+from epsball.runtime.messages import Unavailable, require
 from epsball.study.cells import Cell, Named
 from epsball.study.schema import DataEntry, ModelEntry, Study
-from epsball.team import team
 
 T = TypeVar("T")
 
@@ -121,7 +121,7 @@ class Resources:
                 self._loaded[key] = load_entry(entry)
             except Unavailable as error:
                 failure = str(error).splitlines()[0]
-            if failures := [text for text in team().gather(failure) if text]:
+            if failures := [text for text in process_group().gather(failure) if text]:
                 self.missing[member] = failures[0]
                 self._require(member)
         self._in_use.add(key)

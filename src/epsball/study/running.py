@@ -10,13 +10,24 @@ from typing import Any
 
 import pandas as pd
 
-from epsball import store
 from epsball.api.jobs import Result, running, sharing_shards
 from epsball.evaluation.settings import Settings
-from epsball.messages import DifferentJob, DiskFull, EpsballError, Unavailable, cause, logger, require, unknown, warn
-from epsball.models.names import python_file
-from epsball.models.runtime import Device
-from epsball.shards import Shards
+from epsball.models.loading.names import python_file
+from epsball.results.folder import FORMAT_VERSION, SCRATCH, read_summary
+from epsball.results.shards import ShardStore
+from epsball.runtime.devices import Device
+from epsball.runtime.distributed import process_group
+from epsball.runtime.messages import (
+    DifferentJob,
+    DiskFull,
+    EpsballError,
+    Unavailable,
+    cause,
+    logger,
+    require,
+    unknown,
+    warn,
+)
 from epsball.study.cells import Cell, expand
 from epsball.study.checking import check, count_images
 from epsball.study.estimate import Estimator
@@ -34,7 +45,6 @@ from epsball.study.schema import (
     Study,
     Train,
 )
-from epsball.team import team
 
 StudyName = str | os.PathLike[str]
 
@@ -56,10 +66,10 @@ def dry_run(study: StudyName, *, device: Device = None, **changes: Any) -> dict[
                 images = cell.options.get(
                     "limit", _ASSUMED_TRAINING_IMAGES if cell.kind == "train" else _ASSUMED_IMAGES
                 )
-            seconds = round(estimator.seconds(cell, int(images)) / team().size, 1)
+            seconds = round(estimator.seconds(cell, int(images)) / process_group().size, 1)
             listed.append(_described(cell) | {"images": images, "seconds": seconds, "needs": needs})
         summary: dict[str, Any] = {
-            "format_version": store.FORMAT_VERSION,
+            "format_version": FORMAT_VERSION,
             "kind": "plan",
             "title": loaded.title,
             "cells": listed,
@@ -93,8 +103,8 @@ def run(study: StudyName, out: str | os.PathLike[str], *, device: Device = None,
             | {"swept": list(step.sweep)}
             for kind, step in loaded.steps()
         ]
-        housekeeping += team().lead(lambda: _keep_earlier_report(folder, records))
-        team().lead(lambda: _copy_pictures(folder, steps, records))
+        housekeeping += process_group().on_main(lambda: _keep_earlier_report(folder, records))
+        process_group().on_main(lambda: _copy_pictures(folder, steps, records))
         rows = pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
         images = max(record.get("summary", {}).get("images", 0) for record in records)
         summary = {"title": loaded.title, "about": loaded.about, "images": images, "steps": steps, "cells": records}
@@ -159,7 +169,7 @@ def _said(warning: str) -> list[str]:
 
 def _stops_the_study(error: BaseException) -> bool:
     """A full disk would fail every cell, and the other processes of a team may not have met this error."""
-    return isinstance(error, DiskFull) or (team().size > 1 and not isinstance(error, Unavailable))
+    return isinstance(error, DiskFull) or (process_group().size > 1 and not isinstance(error, Unavailable))
 
 
 def _try_own_code(cells: list[Cell], resources: Resources) -> list[str]:
@@ -180,7 +190,7 @@ def _try_own_code(cells: list[Cell], resources: Resources) -> list[str]:
 
 
 def _attempt(
-    cell: Cell, resources: Resources, out: Path, shards: Shards, device: Device, housekeeping: list[str]
+    cell: Cell, resources: Resources, out: Path, shards: ShardStore, device: Device, housekeeping: list[str]
 ) -> tuple[dict[str, Any], pd.DataFrame | None]:
     """Whatever one cell raises, the others run."""
     record, absent = _described(cell) | {"folder": cell.folder}, dict[str, str]()
@@ -189,7 +199,7 @@ def _attempt(
         try:
             summary, rows = run_cell(cell, resources, out / cell.folder, shards, device, absent)
         except DifferentJob:
-            kept = team().lead(lambda: shutil.move(out / cell.folder, _new_archive(out) / cell.step))
+            kept = process_group().on_main(lambda: shutil.move(out / cell.folder, _new_archive(out) / cell.step))
             housekeeping += _said(f"The inputs of {cell.name} have changed. Its earlier result is now in {kept}.")
             summary, rows = run_cell(cell, resources, out / cell.folder, shards, device, absent)
     except (Exception, SystemExit) as error:
@@ -225,7 +235,7 @@ def _keep_earlier_report(out: Path, records: list[dict[str, Any]]) -> list[str]:
     if not (out / "summary.json").exists():
         return []
     try:
-        if results(store.read_summary(out)["cells"]) <= results(records):
+        if results(read_summary(out)["cells"]) <= results(records):
             return []
         reason = "The study has changed."
     except (EpsballError, KeyError, TypeError):
@@ -240,7 +250,7 @@ def _keep_earlier_report(out: Path, records: list[dict[str, Any]]) -> list[str]:
 def _copy_pictures(out: Path, steps: list[dict[str, Any]], records: list[dict[str, Any]]) -> None:
     shown = {step["name"] for step in steps if step["pictures"]}
     for number, record in enumerate(records):
-        cell, gallery = out / record["folder"], out / store.SCRATCH / "gallery" / str(number)
+        cell, gallery = out / record["folder"], out / SCRATCH / "gallery" / str(number)
         for picture in (*cell.glob("gallery/*.png"), *cell.glob("samples.png")) if record["step"] in shown else ():
             gallery.mkdir(parents=True, exist_ok=True)
             shutil.copy(picture, gallery)

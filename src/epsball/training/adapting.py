@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from epsball.core.preprocessing import Preprocessing
+from epsball.core.stats import chance_of_at_least
 from epsball.data.dataset import Dataset
 from epsball.data.labels import are_all_among, own_classes
 from epsball.evaluation.samples import Samples
-from epsball.framing import Framing
-from epsball.messages import EpsballError, note, require, silenced
 from epsball.models.classifier import Classifier
+from epsball.models.diagnostics import diagnose
+from epsball.models.loading.trained import replace_head
 from epsball.models.model import Ensemble, Model
-from epsball.models.trained import replace_head
-from epsball.stats import chance_of_at_least
+from epsball.runtime.messages import EpsballError, note, require, silenced
 
 _SAMPLE = 128
 
@@ -39,11 +40,11 @@ def adapt(original: Model, data: Dataset, device: torch.device) -> Adapted:
         model.requires_grad_()
     if next(model.parameters()).dtype != torch.float64:
         model.float()
-    model.framing = _framing(model, data)
-    model.size = model.size or model.framing.size
+    model.preprocessing = _preprocessing(model, data)
+    model.size = model.size or model.preprocessing.size
     sample = data.subset(limit=_SAMPLE)
     with silenced():
-        classifier = Classifier(model, data.read(data.rows[:2], model.framing), device)
+        classifier = diagnose(model, data.read(data.rows[:2], model.preprocessing), device)
         works = _works_on(model, sample, device)
     names, count = _classes(data, model.class_names)
     renamed = names is not None and model.class_names is not None and set(names) != set(model.class_names)
@@ -77,15 +78,15 @@ def private_copy(model: Model) -> Model:
     return copy.deepcopy(model, shared)
 
 
-def _framing(model: Model, data: Dataset) -> Framing:
+def _preprocessing(model: Model, data: Dataset) -> Preprocessing:
     """Small images keep their size and the model enlarges them, so that eps is measured at the data's resolution."""
     rows = data.rows[:: max(len(data) // 16, 1)]
-    sizes = {data.read([row], Framing()).shape[2:] for row in rows}
+    sizes = {data.read([row], Preprocessing()).shape[2:] for row in rows}
     height, width = next(iter(sizes))
-    wanted = model.framing.size
+    wanted = model.preprocessing.size
     if wanted is None or (len(sizes) == 1 and (data.path is None or height * width <= wanted[0] * wanted[1])):
-        return Framing((height, width), model.framing.channels)
-    return model.framing
+        return Preprocessing((height, width), model.preprocessing.channels)
+    return model.preprocessing
 
 
 def _classes(data: Dataset, listed: Sequence[str] | None) -> tuple[list[str] | None, int]:
@@ -122,7 +123,7 @@ def _looks_trained(model: Model) -> bool:
 
 def _replace_heads(model: Model, classifier: Classifier, classes: int) -> list[str]:
     linears = {name: module for name, module in model.module.named_modules() if isinstance(module, nn.Linear)}
-    last = next((name for name, module in linears.items() if id(module.weight) == classifier.head), "")
+    last = next((name for name, module in linears.items() if id(module.weight) == classifier.anatomy.head), "")
     problem = (
         f"{model.name} has {classifier.classes} outputs for {classes} classes, and no final linear layer to replace."
     )
@@ -131,5 +132,5 @@ def _replace_heads(model: Model, classifier: Classifier, classes: int) -> list[s
     for name in heads:
         replace_head(model.module, name, classes)
     with silenced():
-        require(Classifier(model, classifier.example, classifier.device).classes == classes, problem)
+        require(diagnose(model, classifier.example, classifier.device).classes == classes, problem)
     return heads

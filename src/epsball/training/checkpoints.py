@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.utils.serialization import config
 
-from epsball.files import CARD, write_atomically
-from epsball.messages import EpsballError, first_line, note, require
-from epsball.models import trained
-from epsball.models.runtime import is_out_of_memory
-from epsball.team import team
+from epsball.models.loading import trained
+from epsball.runtime.devices import is_out_of_memory
+from epsball.runtime.distributed import process_group
+from epsball.runtime.files import CARD, write_atomically
+from epsball.runtime.messages import EpsballError, first_line, note, require
 from epsball.training.loop import Trainer
 
 FORMAT_VERSION = 1
@@ -22,7 +22,7 @@ FILES = (RESUME, CARD, trained.BEST, trained.LAST)
 
 def save(trainer: Trainer, folder: Path) -> None:
     """The one file that resuming reads is replaced in one step, so a kill cannot mix two epochs."""
-    if not team().leads:
+    if not process_group().is_main:
         return
     buffer = io.BytesIO()
     with config.patch("save.compute_crc32", True):  # type: ignore[attr-defined]
@@ -42,7 +42,7 @@ def resume(trainer: Trainer, folder: Path) -> None:
     if state.get("run", trainer.identity) != trainer.identity:
         raise _cannot_carry_on(folder, "belongs to another run")
     trainer.load_state_dict(state)
-    team().lead(lambda: _save_weights(trainer, folder))
+    process_group().on_main(lambda: _save_weights(trainer, folder))
     note(f"Carrying on after epoch {len(trainer.history)}.")
 
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from epsball.progress import bar
-from epsball.rng import Rng
-from epsball.rows import chunks, per_image
+from epsball.core.batch import chunks, per_image
+from epsball.core.rng import Rng
+from epsball.runtime.progress import bar
 
 _MOST_IN_MEMORY = 2**31
 _VALUES_AT_ONCE = 2**21

@@ -10,18 +10,20 @@ from torch import Tensor, nn
 
 from epsball.attacks.attack import describe
 from epsball.attacks.attacker import precision_for
-from epsball.messages import EpsballError, logger, require, silenced, warn
-from epsball.models.checkpoints import State
+from epsball.core.batch import chunks
+from epsball.core.hashing import digest
+from epsball.core.rng import Rng
 from epsball.models.classifier import Classifier
+from epsball.models.diagnostics import diagnose
+from epsball.models.fast.model import FastModel
+from epsball.models.fast.tuning import tune
+from epsball.models.loading.checkpoints import StateDict
 from epsball.models.model import Model
-from epsball.models.runtime import seed_models
-from epsball.models.surrogate import Surrogate
-from epsball.progress import bar
-from epsball.rng import Rng
-from epsball.rows import chunks
-from epsball.shards import digest
-from epsball.team import team
-from epsball.training import watch
+from epsball.runtime.distributed import process_group
+from epsball.runtime.isolation import seed_models
+from epsball.runtime.messages import EpsballError, logger, require, silenced, warn
+from epsball.runtime.progress import bar
+from epsball.training import validation
 from epsball.training.adapting import Adapted, private_copy
 from epsball.training.images import ImageSet, augmented, gathered
 from epsball.training.losses import Batch
@@ -36,7 +38,7 @@ _GENERATED_IDS = 2**40
 
 
 @dataclass(frozen=True)
-class Material:
+class TrainingData:
     real: ImageSet
     validation: ImageSet
     generated: ImageSet | None
@@ -47,8 +49,8 @@ class Material:
 class Trainer:
     """Everything random depends on the seed and the epoch alone, so `state_dict` is all that a resumed run needs."""
 
-    def __init__(self, adapted: Adapted, plan: Plan, material: Material, precision: str) -> None:
-        self.plan, self._material, self._precision = plan, material, precision
+    def __init__(self, adapted: Adapted, plan: Plan, data: TrainingData, precision: str) -> None:
+        self.plan, self._data, self._precision = plan, data, precision
         self._head_boost = 10 if adapted.new_head and not adapted.fresh else 1
         self._model = adapted.model
         for module in self._model.modules():
@@ -56,24 +58,27 @@ class Trainer:
                 module.to(memory_format=torch.channels_last)
         self._learn = Learner(self._model)  # which gives every process the leader's weights
         self._averaged = private_copy(self._model) if plan.averaging else self._model
-        self._surrogate = self.surrogate_of(self._model)
+        self._fast_model = self.fast_model_of(self._model)
         self._optimiser: Optimiser | None = None
-        self.history: list[watch.Epoch] = []
+        self.history: list[validation.Epoch] = []
         self.kept_epoch = 0
         self.weights = {name: weights_of(self._model) for name in ("before", "phase start")}
         """Also "best" and "last", once an epoch is done."""
         # Fresh weights differ each time that they are made.
         start = [tuple(value.shape) if adapted.fresh else value for value in self.weights["before"].values()]
-        self.identity = digest(describe(plan), material.real.labels, *material.validation.take(slice(None)), *start)
+        self.identity = digest(describe(plan), data.real.labels, *data.validation.take(slice(None)), *start)
         """Tells this run's state from another's."""
 
-    def surrogate_of(self, model: Model) -> Surrogate:
-        example = self._material.real.take(slice(2))[0]
+    def fast_model_of(self, model: Model) -> FastModel:
+        example = self._data.real.take(slice(2))[0]
         with silenced():  # the final evaluation reports these findings once
             precision = precision_for(self._precision, self.plan.threat(self.plan.judged_phase), example)
-            surrogate = Surrogate(Classifier(model, example, next(self._model.parameters()).device), precision)
-            require(surrogate.differentiable, f"{model.name} gives no gradients, so it cannot be trained or attacked.")
-        return surrogate
+            fast_model = tune(diagnose(model, example, next(self._model.parameters()).device), precision)
+            require(
+                fast_model.capabilities.offers("gradients"),
+                f"{model.name} gives no gradients, so it cannot be trained or attacked.",
+            )
+        return fast_model
 
     def model_with(self, weights: str) -> Model:
         model = private_copy(self._model).to(memory_format=torch.contiguous_format)
@@ -93,7 +98,7 @@ class Trainer:
                     self._check(phase, first, loss, seconds)
                     after_epoch()
             if phase.search is not None:
-                watch.warn_of_collapse(self.history[first:last])
+                validation.warn_of_collapse(self.history[first:last])
             first = last
 
     def state_dict(self) -> dict[str, Any]:
@@ -107,7 +112,7 @@ class Trainer:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.history = [watch.Epoch(**epoch) for epoch in state["history"]]
+        self.history = [validation.Epoch(**epoch) for epoch in state["history"]]
         self.kept_epoch, self.weights = state["kept_epoch"], state["weights"]
         self._averaged.module.load_state_dict(self.weights["last"])
         self._model.module.load_state_dict(state["live"])
@@ -115,7 +120,7 @@ class Trainer:
         self._optimiser.load_state_dict(state["optimiser"])
 
     def _new_optimiser(self) -> Optimiser:
-        return Optimiser(self._model, self._surrogate.classifier.head, self.plan, self._head_boost)
+        return Optimiser(self._model, self._fast_model.classifier.anatomy.head, self.plan, self._head_boost)
 
     def _begin(self, index: int) -> None:
         """A phase starts from the weights that the one before it kept."""
@@ -129,10 +134,10 @@ class Trainer:
 
     def _images_for(self, phase: Phase) -> ImageSet:
         """The real images, or a fixed set made from the weights at the start of the phase."""
-        real, generated, source = self._material.real, self._material.generated, self._material.source
+        real, generated, source = self._data.real, self._data.generated, self._data.source
         if phase.examples == "fresh":
             return real
-        frozen = self.surrogate_of(
+        frozen = self.fast_model_of(
             source if phase.examples == "transferred" and source else self.model_with("phase start")
         )
         classifier, search = frozen.classifier, phase.search
@@ -153,13 +158,16 @@ class Trainer:
         return ImageSet(pixels, real.labels[real.rows], torch.arange(len(real)))
 
     def _train_epoch(self, index: int, epoch: int, images: ImageSet) -> tuple[float, float]:
-        plan, phase, classifier = self.plan, self.plan.phases[index], self._surrogate.classifier
+        plan, phase, classifier = self.plan, self.plan.phases[index], self._fast_model.classifier
         assert self._optimiser is not None
         dice = Rng.seeded(plan.seed, torch.arange(1)).at(index, epoch)
-        seed_models(int(dice.at("dropout").integers(2**31)) + team().rank, classifier.device)
-        generated = self._material.generated if phase.examples == "fresh" else None
+        seed_models(int(dice.at("dropout").integers(2**31)) + process_group().rank, classifier.device)
+        generated = self._data.generated if phase.examples == "fresh" else None
         size = min(plan.batch_size, len(images))
-        require(size >= 2 * team().size, f"A batch of {size} images is too small for {team().size} processes.")
+        require(
+            size >= 2 * process_group().size,
+            f"A batch of {size} images is too small for {process_group().size} processes.",
+        )
         mixed = min(round(size * plan.generated_share), size - 1) if generated else 0
         count = len(images) // size
         parts = [_Feed(images, _order(images, count, size - mixed, plan.seed, index, epoch), 0, 0)]
@@ -172,7 +180,7 @@ class Trainer:
             for number in range(count):
                 step = epoch * count + number
                 if number == 0 or step == 1:  # a new head is zero, and hides any break in the gradients until it moves
-                    self._surrogate = self.surrogate_of(self._model)
+                    self._fast_model = self.fast_model_of(self._model)
                 clean, labels, ids = map(
                     torch.cat, zip(*(part.batch(number, classifier) for part in parts), strict=True)
                 )
@@ -180,11 +188,11 @@ class Trainer:
                 adversarial = clean = augmented(clean, plan.augment, rng)
                 if phase.search is not None and phase.examples == "fresh" and not left_clean[number]:
                     ramp = (step + 1) / (_EPS_RAMP * steps) if plan.ramps_eps and index == 0 else 1
-                    self._surrogate.refresh()
+                    self._fast_model.refresh()
                     threat, loss = scaled(plan.threat(phase), ramp), phase.loss.attack_loss()
-                    adversarial = perturbed(self._surrogate, phase.search, threat, clean, labels, rng, loss)
+                    adversarial = perturbed(self._fast_model, phase.search, threat, clean, labels, rng, loss)
                 total += self._learn(
-                    self._surrogate, phase, Batch(clean, adversarial, labels, plan.label_smoothing, step / steps)
+                    self._fast_model, phase, Batch(clean, adversarial, labels, plan.label_smoothing, step / steps)
                 )
                 self._optimiser.step(step, steps)
                 if plan.averaging:
@@ -198,23 +206,23 @@ class Trainer:
         return float(total) / count, time.perf_counter() - started
 
     def _check(self, phase: Phase, first: int, loss: float, seconds: float) -> None:
-        surrogate, images = self.surrogate_of(self._averaged), self._material.validation
+        fast_model, images = self.fast_model_of(self._averaged), self._data.validation
         threat, seed = self.plan.threat(phase), self.plan.seed
-        fgsm = watch.accuracy(surrogate, images, watch.FGSM, threat, seed)
-        clean, multi_step = watch.clean_and_multi_step_accuracy(surrogate, images, threat, seed)
-        self.history.append(watch.Epoch(len(self.history) + 1, phase.name, loss, clean, fgsm, multi_step, seconds))
+        fgsm = validation.accuracy(fast_model, images, validation.FGSM, threat, seed)
+        clean, multi_step = validation.clean_and_multi_step_accuracy(fast_model, images, threat, seed)
+        self.history.append(validation.Epoch(len(self.history) + 1, phase.name, loss, clean, fgsm, multi_step, seconds))
         logger.info(
             f"Epoch {len(self.history)}, {phase.name}: loss {loss:.3f}; held out: clean {clean:.1%}, FGSM {fgsm:.1%}, "
             f"multi-step {multi_step:.1%}; {seconds:.0f} s"
         )
         if phase.search is not None:
-            watch.warn_of_collapse(self.history[first:])
+            validation.warn_of_collapse(self.history[first:])
         self.weights["last"] = weights_of(self._averaged)
-        if watch.epoch_to_keep(self.history[first:], phase.search is not None) == len(self.history):
+        if validation.epoch_to_keep(self.history[first:], phase.search is not None) == len(self.history):
             self.weights["best"], self.kept_epoch = self.weights["last"], len(self.history)
 
 
-def weights_of(model: Model) -> State:
+def weights_of(model: Model) -> StateDict:
     return {name: value.to("cpu", copy=True) for name, value in model.module.state_dict().items()}
 
 
@@ -241,7 +249,7 @@ class _Feed:
     """This process's share of each batch. The epoch's indices move to where the pixels are once, not at each step."""
 
     def __init__(self, images: ImageSet, order: Tensor, first_id: int, images_before: int) -> None:
-        everyone, self._pixels, self._first_id = team(), images.pixels, first_id
+        everyone, self._pixels, self._first_id = process_group(), images.pixels, first_id
         rows = images.rows[order[:, (everyone.rank - images_before) % everyone.size :: everyone.size]]
         self._rows, self._labels = rows.to(images.pixels.device), images.labels[rows].to(images.pixels.device)
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from epsball.losses import CrossEntropy, Goal, Loss, pick, without
-from epsball.messages import require
+from epsball.core.losses import CrossEntropy, Goal, Loss, pick, without
+from epsball.runtime.messages import require
 
 Forward = Callable[[Tensor], Tensor]
 

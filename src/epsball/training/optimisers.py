@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from epsball.models.runtime import pick_dtype
+from epsball.runtime.devices import pick_dtype
 from epsball.training.plan import Plan
 
 _WARM_UP, _DECAY = 0.03, 0.7

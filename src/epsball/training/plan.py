@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
-from epsball.messages import require, unknown
-from epsball.threat import Threat, parse_threat
+from epsball.core.threats import Threat, parse_threat
+from epsball.runtime.messages import require, unknown
 from epsball.training.recipes import Phase, parse_recipe
 
 _EPOCHS, _EPS = 10, 8 / 255

@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from epsball.attacks.ascent import Ascent
-from epsball.grammar import configured, options_of, terms
-from epsball.messages import require, unknown
+from epsball.attacks.searches.ascent import Ascent
+from epsball.core.grammar import configured, options_of, terms
+from epsball.runtime.messages import require, unknown
 from epsball.training.losses import Generalised, Mart, Standard, Trades, TrainingLoss
 from epsball.training.searches import KurakinBim, NoisyFgsm
 

@@ -4,15 +4,15 @@ from typing import Any
 
 import pandas as pd
 
+from epsball.core.stats import paired_interval, wilson
 from epsball.data.dataset import from_tensors
-from epsball.data.opening import dataset
-from epsball.evaluation.gallery import Example
-from epsball.evaluation.robustness import Robustness
+from epsball.data.loading import dataset
+from epsball.evaluation.robustness.job import Robustness
 from epsball.evaluation.settings import Settings
-from epsball.messages import silenced
-from epsball.shards import Shards
-from epsball.stats import paired_interval, wilson
-from epsball.training import watch
+from epsball.results.outputs import Example
+from epsball.results.shards import ShardStore
+from epsball.runtime.messages import silenced
+from epsball.training import validation
 from epsball.training.images import ImageSet
 from epsball.training.loop import Trainer
 
@@ -20,11 +20,11 @@ _SHOWN_IMAGES = 2
 
 
 def before_and_after(
-    trainer: Trainer, test: ImageSet, settings: Settings, shards: Shards, illustrated: bool
+    trainer: Trainer, test: ImageSet, settings: Settings, shards: ShardStore, illustrated: bool
 ) -> tuple[pd.DataFrame, dict[str, Any], list[Example]]:
     """Both models face the same images and attacks, so that the differences mean something."""
     phase = trainer.plan.judged_phase
-    attack, search = (phase.name, phase.search) if phase.search else ("fgsm", watch.FGSM)
+    attack, search = (phase.name, phase.search) if phase.search else ("fgsm", validation.FGSM)
     threat, (pixels, labels) = trainer.plan.threat(phase), test.take(slice(None))
     data = dataset(from_tensors(pixels.cpu()), labels)
     tables, summaries, examples = {}, {}, []
@@ -34,14 +34,14 @@ def before_and_after(
         with silenced(when == "before"):  # an untrained model is near chance, as it should be
             work = Robustness(model, data, [threat], "fast", settings, shards, illustrated)
             tables[when], summaries[when] = work.run()
-        attacked = watch.accuracy(trainer.surrogate_of(model), test, search, threat, settings.seed)
+        attacked = validation.accuracy(trainer.fast_model_of(model), test, search, threat, settings.seed)
         summaries[when] |= {
             "attacked_accuracy": attacked,
             "attacked_interval": wilson(round(attacked * len(test)), len(test)),
         }
         examples += work.examples[:_SHOWN_IMAGES]
     after = summaries["after"]
-    watch.warn_of_leaking(after["clean_accuracy"], after["attacked_accuracy"], f"the attack of {attack}")
+    validation.warn_of_leaking(after["clean_accuracy"], after["attacked_accuracy"], f"the attack of {attack}")
     right = {when: table.clean_prediction == table.label for when, table in tables.items()}
     changes = {
         "clean": _change(right["before"], right["after"]),

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from epsball.attacks.ascent import Ascent, AscentState
 from epsball.attacks.problem import Problem
-from epsball.threat import LEVELS, Threat
+from epsball.attacks.searches.ascent import Ascent, AscentState
+from epsball.core.threats import LEVELS, Threat
 
 
 @dataclass(frozen=True)

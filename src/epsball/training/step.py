@@ -10,27 +10,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from epsball.attacks.ascent import Ascent
 from epsball.attacks.driver import run
 from epsball.attacks.objective import Objective
 from epsball.attacks.problem import Problem
-from epsball.losses import CrossEntropy, Goal, Loss
-from epsball.messages import require
+from epsball.attacks.searches.ascent import Ascent
+from epsball.core.batch import chunks, select
+from epsball.core.losses import CrossEntropy, Goal, Loss
+from epsball.core.rng import Rng
+from epsball.core.threats import Threat
 from epsball.models.borrowing import training
+from epsball.models.fast.mode import TrainingOpsMode
+from epsball.models.fast.model import FastModel
 from epsball.models.model import Model
-from epsball.models.routes import Learning
-from epsball.models.runtime import halved, unless_out_of_memory
-from epsball.models.surrogate import Surrogate
-from epsball.rng import Rng
-from epsball.rows import chunks, select
-from epsball.team import team
-from epsball.threat import Threat
+from epsball.runtime.devices import halved, unless_out_of_memory
+from epsball.runtime.distributed import process_group
+from epsball.runtime.messages import require
 from epsball.training.losses import Batch, Divergence
 from epsball.training.recipes import Phase
 
 
 def perturbed(
-    surrogate: Surrogate,
+    fast_model: FastModel,
     search: Ascent,
     threat: Threat,
     clean: Tensor,
@@ -39,8 +39,8 @@ def perturbed(
     loss: Loss | None = None,
 ) -> Tensor:
     """The engine's attack, in eval mode, run to its last step on every image."""
-    goal = Goal(labels, clean_logits=surrogate(clean) if isinstance(loss, Divergence) else None)
-    problem = Problem.fresh(surrogate, Objective(loss or CrossEntropy()), threat, clean, goal, rng)
+    goal = Goal(labels, clean_logits=fast_model(clean) if isinstance(loss, Divergence) else None)
+    problem = Problem.fresh(fast_model, Objective(loss or CrossEntropy()), threat, clean, goal, rng)
     return run(search.suited_to(threat), problem).images
 
 
@@ -51,7 +51,7 @@ class Learner:
         self._piece = math.inf
         self._pass: nn.Module = _Pass(model)
         self._accelerator: Any = None
-        if team().size > 1:
+        if process_group().size > 1:
             from accelerate import Accelerator, DistributedDataParallelKwargs
 
             options = DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
@@ -59,20 +59,20 @@ class Learner:
             self._accelerator = Accelerator(device_placement=False, cpu=on_cpu, kwargs_handlers=[options])
             self._pass = self._accelerator.prepare_model(self._pass)
 
-    def __call__(self, surrogate: Surrogate, phase: Phase, batch: Batch) -> Tensor:
+    def __call__(self, fast_model: FastModel, phase: Phase, batch: Batch) -> Tensor:
         """Leaves the gradient in the weights, and returns the loss."""
-        model = surrogate.classifier.model
+        model = fast_model.classifier.model
         with ExitStack() as restore:
             if phase.awp is not None:
                 with _restoring(list(model.buffers())):
-                    self._backward(surrogate, phase, batch)
+                    self._backward(fast_model, phase, batch)
                 weights = [p for p in model.parameters() if p.ndim > 1 and p.grad is not None]
                 restore.enter_context(_restoring(weights))
                 for weight in weights:
                     assert weight.grad is not None
                     scale = weight.norm() / weight.grad.norm().clamp_min(1e-20)
                     weight.add_(weight.grad * scale, alpha=phase.awp.gamma)
-            return self._backward(surrogate, phase, batch)
+            return self._backward(fast_model, phase, batch)
 
     def agree_on_statistics(self, model: Model) -> None:
         """Each process has kept BatchNorm's statistics of its own images."""
@@ -80,27 +80,27 @@ class Learner:
             if buffer.is_floating_point():
                 buffer.copy_(self._accelerator.reduce(buffer, "mean"))
 
-    def _backward(self, surrogate: Surrogate, phase: Phase, batch: Batch) -> Tensor:
-        model, count, sums = surrogate.classifier.model, len(batch.labels), None
+    def _backward(self, fast_model: FastModel, phase: Phase, batch: Batch) -> Tensor:
+        model, count, sums = fast_model.classifier.model, len(batch.labels), None
         while sums is None:
             model.zero_grad()
             size = int(min(self._piece, count))
             with unless_out_of_memory():
-                pieces = [self._sums(surrogate, phase, batch, rows) for rows in chunks(count, size)]
+                pieces = [self._sums(fast_model, phase, batch, rows) for rows in chunks(count, size)]
                 sums = torch.stack(pieces).sum(0)
             self._piece = self._piece if sums is not None else halved(size, model.name)
         loss, weight = self._accelerator.reduce(sums, "mean") if self._accelerator else sums
         torch._foreach_div_([p.grad for p in model.parameters() if p.grad is not None], weight)
         return torch.div(loss, weight)
 
-    def _sums(self, surrogate: Surrogate, phase: Phase, batch: Batch, rows: slice) -> Tensor:
+    def _sums(self, fast_model: FastModel, phase: Phase, batch: Batch, rows: slice) -> Tensor:
         """Adds a piece's summed gradient to the weights, and returns its summed loss and weight."""
         is_last = rows.stop == len(batch.labels)
         held_back = self._accelerator.no_sync(self._pass) if self._accelerator and not is_last else nullcontext()
         with torch.enable_grad(), held_back:
-            losses = phase.loss(partial(self._pass, surrogate), select(batch, rows))
+            losses = phase.loss(partial(self._pass, fast_model), select(batch, rows))
             losses, weights = losses if isinstance(losses, tuple) else (losses, torch.ones_like(losses))
-            require(losses.requires_grad, f"No gradient reaches the weights of {surrogate.classifier.model.name}.")
+            require(losses.requires_grad, f"No gradient reaches the weights of {fast_model.name}.")
             total, finished = losses @ weights, False
             with unless_out_of_memory() if self._accelerator else nullcontext():
                 total.backward()
@@ -116,11 +116,11 @@ class _Pass(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, surrogate: Surrogate, images: Tensor) -> Tensor:
-        modes: list[AbstractContextManager[object]] = [training(self.model), Learning()]
-        if surrogate.dtype == torch.bfloat16:  # fp16 would need loss scaling, so it is used for the attack only
-            modes.append(torch.autocast(images.device.type, surrogate.dtype, cache_enabled=False))
-        return surrogate.classifier.logits(images, *modes)
+    def forward(self, fast_model: FastModel, images: Tensor) -> Tensor:
+        modes: list[AbstractContextManager[object]] = [training(self.model), TrainingOpsMode()]
+        if fast_model.dtype == torch.bfloat16:  # fp16 would need loss scaling, so it is used for the attack only
+            modes.append(torch.autocast(images.device.type, fast_model.dtype, cache_enabled=False))
+        return fast_model.classifier.logits(images, *modes)
 
 
 def scaled(threat: Threat, share: float) -> Threat:

@@ -1,0 +1,1 @@
+"""Changes inside the model that last for one pass."""

@@ -1,0 +1,120 @@
+"""Edits for transformers."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from epsball.attacks.edits.backward import with_gradient
+from epsball.attacks.objective import Edit, Pass
+from epsball.models.blocks import Site
+from epsball.models.fast import onednn
+from epsball.models.fast.model import FastModel
+from epsball.models.fast.trace import is_attention_softmax
+from epsball.models.intercepting import Call, Interceptor
+
+
+class AttentionEdit(Edit):
+    def obstacle(self, surrogate: FastModel) -> str | None:
+        if not surrogate.classifier.anatomy.attentions:
+            return f"pna, tgr and fpr need a transformer, and {surrogate.name} has no attention."
+        return None
+
+
+class _EditingAttention(Interceptor):
+    """Hands `edit` each layer's number and its weights, of shape [images or windows, heads, tokens, tokens]."""
+
+    def __init__(self, edit: Callable[[int, Tensor], Tensor]) -> None:
+        super().__init__()
+        self._edit, self._layer = edit, -1
+
+    def intercept(self, func: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if func is F.scaled_dot_product_attention and onednn.is_plain_attention(*args, **kwargs):
+            with self:  # a fused kernel never shows its weights
+                return onednn.attention(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if is_attention_softmax(func, result):
+            self._layer += 1
+            return self._edit(self._layer, result)
+        return result
+
+
+@dataclass(frozen=True)
+class PayNoAttention(AttentionEdit):
+    """PNA: no gradient passes through the attention weights (Wei et al., 2022)."""
+
+    def applied(self, surrogate: FastModel, at: Pass) -> AbstractContextManager[object]:
+        return _EditingAttention(lambda layer, weights: weights.detach())
+
+
+class AttentionAndBlockEdit(AttentionEdit):
+    def obstacle(self, surrogate: FastModel) -> str | None:
+        return super().obstacle(surrogate) or surrogate.blocks.obstacle
+
+
+@dataclass(frozen=True)
+class TokenGradientRegularisation(AttentionAndBlockEdit):
+    """TGR: scales each block's gradients down, and drops those of the most extreme tokens (Zhang et al., 2023)."""
+
+    attention: float = 0.25
+    qkv: float = 0.75
+    mlp: float = 0.5
+
+    @contextmanager
+    def applied(self, surrogate: FastModel, at: Pass) -> Iterator[None]:
+        def calm_weights(gradient: Tensor) -> Tensor:
+            tokens, flat = gradient.shape[-1], gradient.flatten(-2)
+            extremes = torch.stack([flat.argmax(-1), flat.argmin(-1)], -1)
+            rows, columns = (
+                torch.ones_like(gradient[..., 0]).scatter_(-1, places, 0)
+                for places in (extremes // tokens, extremes % tokens)
+            )
+            return (gradient * (self.attention * rows)[..., None]).mul_(columns[..., None, :])
+
+        def calm_tokens(values: Tensor, site: Site) -> Tensor:
+            def calm(gradient: Tensor) -> Tensor:
+                tokens = gradient.flatten(1, -2) * (self.mlp if site.place else self.qkv)
+                extremes = torch.stack([tokens.argmax(1), tokens.argmin(1)], 1)
+                return tokens.scatter_(1, extremes, 0).view_as(gradient)
+
+            return with_gradient(values, calm)
+
+        with (
+            _EditingAttention(lambda layer, weights: with_gradient(weights, calm_weights)),
+            surrogate.blocks.editing("branches", calm_tokens),
+        ):
+            yield
+
+
+@dataclass(frozen=True)
+class ForwardRefinement(AttentionAndBlockEdit):
+    """FPR: random attention in some blocks, and momentum on what each branch adds (Ren et al., 2025)."""
+
+    spread: float = 25.0
+    """Attention weights are multiplied by 1 plus or minus this, before a second softmax."""
+    scale: float = 0.8
+    decay: float = 0.3
+
+    remembers: ClassVar[bool] = True
+
+    @contextmanager
+    def applied(self, surrogate: FastModel, at: Pass) -> Iterator[None]:
+        # The authors' choice among twelve blocks, at the same depths in other models.
+        varied = {round(block * (surrogate.classifier.anatomy.attentions - 1) / 11) for block in (0, 1, 4, 9, 11)}
+
+        def vary(layer: int, weights: Tensor) -> Tensor:
+            if layer not in varied:
+                return weights
+            draws = at.rng.at(layer).centred(weights.numel() // len(at.clean)).view_as(weights)
+            return (weights * draws.mul_(self.spread).add_(1).to(weights.dtype)).softmax(-1)
+
+        def remember(values: Tensor, site: Site) -> Tensor:
+            key = ("fpr", surrogate, site.block, site.place)
+            return at.memory.accumulate(key, values.reshape(len(at.clean), -1) * self.scale, self.decay).view_as(values)
+
+        with _EditingAttention(vary), surrogate.blocks.editing("results", remember):
+            yield

@@ -1,0 +1,133 @@
+"""Edits that leave a model's answer alone and change its gradient."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from epsball.attacks.objective import Edit, Pass
+from epsball.models.blocks import Site
+from epsball.models.fast.model import FastModel
+from epsball.models.fast.trace import activation_of
+from epsball.models.intercepting import Call, Interceptor
+from epsball.runtime.messages import require
+
+_POOLING_SHARPNESS = 10
+
+
+class BlockEdit(Edit):
+    def obstacle(self, surrogate: FastModel) -> str | None:
+        return surrogate.blocks.obstacle
+
+
+def with_gradient(values: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """The same values, whose gradient goes through `change`."""
+    if values.requires_grad:
+        values = values.view_as(values)  # so that other readers of these values are not affected
+        values.register_hook(change)
+    return values
+
+
+@dataclass(frozen=True)
+class SkipGradient(BlockEdit):
+    """SGM: weakens the gradient through residual branches, in favour of skip paths (Wu et al., 2020)."""
+
+    decay: float = 0.2
+
+    def applied(self, surrogate: FastModel, at: Pass) -> AbstractContextManager[object]:
+        def weaken(values: Tensor, site: Site) -> Tensor:
+            return values if site.opens_stage else with_gradient(values, lambda gradient: gradient * self.decay)
+
+        return surrogate.blocks.editing("branches", weaken)
+
+
+@dataclass(frozen=True)
+class SmoothBackward(Edit):
+    """BPA: SiLU's derivative for later activations, and a soft one for max pooling (Wang et al., 2023)."""
+
+    start: float = 0.5
+    """The share of the activations, from the input on, that keep their own derivative."""
+    width: float = 1.0
+    """How far the smoothed derivative is spread out."""
+    pooling: bool = True
+
+    def __post_init__(self) -> None:
+        require(0 <= self.start <= 1 and self.width > 0, "bpa needs a start in [0, 1], and a width above 0.")
+
+    def obstacle(self, surrogate: FastModel) -> str | None:
+        classifier = surrogate.classifier
+        return (
+            None
+            if classifier.anatomy.activations
+            else f"bpa needs ReLUs or GELUs, and {classifier.model.name} has none."
+        )
+
+    def applied(self, surrogate: FastModel, at: Pass) -> AbstractContextManager[object]:
+        return _Smoothing(self, self.start * surrogate.classifier.anatomy.activations)
+
+
+class _Smoothing(Interceptor):
+    def __init__(self, edit: SmoothBackward, untouched: float) -> None:
+        super().__init__()
+        self._edit, self._untouched = edit, untouched
+
+    def intercept(self, func: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if activation := activation_of(func, args, kwargs):
+            self._untouched -= 1
+            if self._untouched <= -1 and args[0].requires_grad:
+                return _SmoothActivation.apply(args[0], activation, self._edit.width)
+        elif func is F.max_pool2d and self._edit.pooling and args[0].requires_grad:
+            window = _plain_window(*args, **kwargs)
+            if window is not None:
+                return _SoftPooling.apply(args[0], window)
+        return func(*args, **kwargs)
+
+
+class _SmoothActivation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, activation: Callable[[Tensor], Tensor], width: float) -> Tensor:
+        ctx.save_for_backward(values if width == 1 else values / width)
+        return activation(values)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return torch.ops.aten.silu_backward(gradient, *ctx.saved_tensors), None, None
+
+
+def _plain_window(
+    values: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, **options: Any
+) -> tuple[list[int], ...] | None:
+    sizes = tuple(
+        [size] * 2 if isinstance(size, int) else list(size) for size in (kernel_size, stride or kernel_size, padding)
+    )
+    return sizes if dilation in (1, (1, 1)) and not any(options.values()) and values.ndim == 4 else None
+
+
+class _SoftPooling(torch.autograd.Function):
+    """Shares each window's gradient by a softmax."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, window: tuple[list[int], ...]) -> Tensor:
+        largest = F.max_pool2d(values, window[0], window[1], window[2])
+        ctx.save_for_backward(values, largest)
+        ctx.window = window
+        return largest.clone()  # the model may go on to change it in place
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        (values, largest), (size, stride, (top, left)) = ctx.saved_tensors, ctx.window
+        padded = F.pad(values, (left, left, top, top), value=-torch.inf)
+        rows, columns = (
+            [slice(start, start + (count - 1) * step + 1, step) for start in range(side)]
+            for side, step, count in zip(size, stride, largest.shape[2:], strict=True)
+        )
+        places = [(..., row, column) for row in rows for column in columns]
+        weights = [(padded[place] - largest).mul_(_POOLING_SHARPNESS).exp_() for place in places]
+        shares, result = gradient / sum(weights[1:], weights[0]), torch.zeros_like(padded)
+        for place, weight in zip(places, weights, strict=True):
+            result[place].addcmul_(weight, shares)
+        return result[..., top : top + values.shape[2], left : left + values.shape[3]], None

@@ -1,0 +1,1 @@
+"""Ways of moving through the ball, one paper to a file."""

@@ -1,0 +1,1 @@
+"""Input transformations: what the model is shown in place of the image."""

@@ -1,0 +1,1 @@
+"""What every attack is stated in: threats, losses, per-image random draws, and statistics."""

@@ -1,0 +1,1 @@
+"""Label tables, as people and programs save them."""

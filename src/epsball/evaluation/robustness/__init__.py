@@ -1,0 +1,1 @@
+"""Robust accuracy: the worst case of a suite of attacks, for each image."""

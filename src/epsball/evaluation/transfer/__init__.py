@@ -1,0 +1,1 @@
+"""Attacks made on source models and scored on targets."""

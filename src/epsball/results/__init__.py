@@ -1,0 +1,1 @@
+"""What a job leaves on disk: its folder, its shards, its tables and its report."""

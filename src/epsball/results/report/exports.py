@@ -1,0 +1,110 @@
+"""Tables as CSV, Markdown and LaTeX. Names stay text in each of them."""
+
+import csv
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+from epsball.results.report.formatting import points, span
+from epsball.results.report.layout import Figure, FigureTable
+from epsball.results.report.readings import Measure
+from epsball.runtime.messages import one_line
+
+_LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
+}
+
+
+def export(table: FigureTable, folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    stem = re.sub(r"[^\w.-]", "_", table.name)
+    with (folder / f"{stem}.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file).writerows(_csv_rows(table))
+    (folder / f"{stem}.md").write_text(_markdown(table), "utf-8")
+    (folder / f"{stem}.tex").write_text(_latex(table), "utf-8")
+
+
+def shown(figure: Figure, remarks: list[str], unit: str) -> str:
+    """In percent, with the interval and the remarks, and then the published figure."""
+    value, interval = figure.value, figure.interval
+    text = figure.absence if value is None else points(value) if figure.signed else f"{100 * value:.1f}{unit}"
+    return (
+        text
+        + (f" ({span(interval)})" if interval else "")
+        + "".join(f", {remark}" for remark in remarks)
+        + ("" if figure.published is None else f" [{figure.published:g}]")
+    )
+
+
+def text_rows(table: FigureTable, escape: Callable[[str], str] = str, unit: str = "") -> list[list[str]]:
+    """The header, and then each row."""
+    headers, labels = table.labelled_rows()
+    columns, counts = table.columns, table.counts
+    rows = [[*headers, *columns]]
+    for key, row in table.rows.items():
+        texts = {column: shown(figure, table.remarks(figure, counts), unit) for column, figure in row.items()}
+        rows.append([*labels[key], *(texts.get(column, "") for column in columns)])
+    return [[escape(one_line(text)) for text in row] for row in rows]
+
+
+def heading(table: FigureTable) -> str:
+    return one_line(f"{table.title.rstrip('.')}. {table.caption()}" if table.title else table.caption())
+
+
+def _notes(table: FigureTable) -> list[str]:
+    return [one_line(f"Warning: {text}") for text in table.warnings]
+
+
+def _csv_rows(table: FigureTable) -> Iterator[list[object]]:
+    """Each line says all about its figure, so that lines can be filtered and joined."""
+
+    def inert(value: object) -> object:
+        """A spreadsheet would take some text for a formula."""
+        if not isinstance(value, str):
+            return value
+        text = one_line(value)
+        return f"'{text}" if re.match(r"\s*[=+\-@]", text) else text
+
+    numbers = ["column", "value", "low", "high", "images", "seeds", "published", "status"]
+    about = [*asdict(Measure()), "no_answer", "warnings"]
+    about = [f"measured_{name}" if name in table.headers else name for name in about]
+    yield [*map(inert, table.headers), *numbers, *about]
+    for key, row in table.rows.items():
+        for column, figure in row.items():
+            published = None if figure.published is None else round(figure.published / 100, 6)
+            line = [*table.labels(key), column, figure.value, *(figure.interval or (None, None))]
+            line += [min(figure.images, default=None), len(figure.values), published]
+            line += ["done" if figure.values else figure.absence, *asdict(figure.measure).values()]
+            line += [figure.no_answer, " | ".join(table.row_warnings[key])]
+            yield [inert(value) for value in line]
+
+
+def _markdown(table: FigureTable) -> str:
+    def escape(text: str) -> str:
+        return re.sub(r"([\\`*_|<>\[\]!~$&#])", r"\\\1", text)
+
+    header, *rows = text_rows(table, escape)
+    lines = (f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
+    notes = (f"\n{escape(text)}\n" for text in _notes(table))
+    return "".join([f"{escape(heading(table))}\n\n", *lines, *notes])
+
+
+def _latex(table: FigureTable) -> str:
+    def escape(text: str) -> str:
+        return text.translate(str.maketrans(_LATEX))
+
+    header, *rows = (" & ".join(row) + r" \\" for row in text_rows(table, escape))
+    alignment = "l" * len(table.labelled_rows()[0]) + "r" * len(table.columns)
+    lines = [r"\begin{table}", rf"\caption{{{escape(heading(table))}}}", rf"\begin{{tabular}}{{{alignment}}}"]
+    lines += [r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}"]
+    lines += [rf"\par{{\footnotesize {escape(text)}}}" for text in _notes(table)]
+    return "\n".join([*lines, r"\end{table}", ""])

@@ -1,0 +1,1 @@
+"""The process that a job runs in: devices, other processes, files, progress and messages."""

@@ -1,0 +1,215 @@
+"""A stored result is served only if it would come out the same."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import toys
+from torch import nn
+
+import epsball as eb
+from epsball.attacks.attacker import Attacker
+
+
+@pytest.fixture
+def attacked(monkeypatch):
+    """The number of images in each call of an attack."""
+    counts, call = [], Attacker.__call__
+    monkeypatch.setattr(
+        Attacker, "__call__", lambda self, clean, *rest: counts.append(len(clean)) or call(self, clean, *rest)
+    )
+    return counts
+
+
+def robust_after(job):
+    """Of a run into a used folder. Refusing to mix two jobs is right too, as long as overwriting then works."""
+    try:
+        return job()
+    except eb.EpsballError as error:
+        if "different job" not in str(error):
+            raise
+        return job(overwrite=True)
+
+
+IMAGES, LABELS = toys.problem(toys.cnn(), 24)
+
+
+class Embedded(nn.Module):
+    def __init__(self, keep):
+        super().__init__()
+        self.body, head = toys.cnn()[:-1], toys.cnn()[-1]
+        self.bias, self.keep = head.bias, keep
+        self.embeddings = head.weight.detach().clone()
+        self.hidden = [self.embeddings] if keep == "list" else None
+
+    def forward(self, images):
+        return self.body(images) @ (self.hidden[0] if self.keep == "list" else self.embeddings).T + self.bias
+
+
+@pytest.mark.parametrize("keep", ["attribute", "list", "closure"])
+@pytest.mark.parametrize("row", [0, 3, 6, 9])
+def test_a_change_to_any_tensor_that_a_model_reads_is_seen(tmp_path, keep, row):
+    module = Embedded(keep).eval()
+    model = (lambda images: module(images)) if keep == "closure" else module
+
+    def run(out=tmp_path, **options):
+        return eb.attack(model, IMAGES, LABELS, "fgsm", eps="2/255", out=out, **options)
+
+    run()
+    module.embeddings[row] += 0.002 * toys.pictures(1, (256,))[0] - 0.001
+    assert torch.equal(robust_after(run).images, run(tmp_path / "fresh").images)
+
+
+def one_hot_in_numpy(wrong_above):
+    """Every such function answers alike for dull images."""
+    network = toys.cnn()
+
+    def function(images):
+        pixels = images.detach().numpy()
+        answers = toys.answers(network, torch.from_numpy(pixels)).numpy()
+        return np.eye(10)[(answers + (pixels[:, 0, 0, 0] > wrong_above)) % 10]
+
+    return function
+
+
+def test_a_function_that_cannot_be_hashed_never_gets_anothers_verdicts(tmp_path):
+    source, first, second = toys.cnn(), one_hot_in_numpy(2), one_hot_in_numpy(0.5)
+    eb.transfer(source, first, IMAGES, LABELS, "fgsm", out=tmp_path)
+    stored, fresh = (eb.transfer(source, [first, second], IMAGES, LABELS, "fgsm", out=out) for out in (tmp_path, None))
+    assert stored.cells[1]["images"] == fresh.cells[1]["images"] < 24
+    assert stored.rows.prediction.tolist() == fresh.rows.prediction.tolist()
+
+
+@pytest.mark.parametrize("leave_torch", [lambda x: torch.from_numpy(x.detach().numpy()), lambda x: x * bool(x.sum())])
+def test_work_outside_torch_is_kept_only_under_a_named_version(tmp_path, attacked, leave_torch):
+    def run(version, folder):
+        model = eb.load(toys.Wrapped(toys.cnn(), before=leave_torch), **({"version": version} if version else {}))
+        return eb.attack(model, IMAGES, LABELS, "fgsm", out=tmp_path / folder)
+
+    assert "version=" in " ".join(run(None, "a").summary["notes"])
+    run(None, "a")
+    assert len(attacked) == 2
+    run("1", "b"), run("1", "b")
+    assert len(attacked) == 3
+    with pytest.raises(eb.EpsballError, match="different job"):
+        run("2", "b")
+
+
+@pytest.mark.parametrize("job", ["evaluate", "transfer"])
+def test_stored_images_are_scored_again_before_the_rest_is_trusted(tmp_path, job):
+    """The version is unchanged, and so are the answers for the fixed probes, whose values are never whole levels."""
+    network, shift = toys.cnn(), [False]
+
+    def function(images):
+        levels = images.detach().numpy()[:, 0, 0, 1:3] * 255
+        is_picture = torch.from_numpy(np.isclose(levels, levels.round(), atol=1e-3).all(1, keepdims=True) & shift[0])
+        return torch.where(is_picture, network(images).roll(1, 1), network(images))
+
+    def run(out):
+        model = eb.load(function, version="1")
+        if job == "evaluate":
+            return eb.evaluate(model, IMAGES, LABELS, eps="24/255", out=out).rows
+        return eb.transfer(network, model, IMAGES, LABELS, "fgsm", out=out).rows.drop(columns="seconds")
+
+    first = run(tmp_path)
+    shift[0] = True
+    assert run(tmp_path).equals(run(None))
+    assert not run(tmp_path).equals(first)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::UserWarning")
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: torch.jit.trace(toys.cnn(), IMAGES[:2]),
+        lambda: torch.ao.quantization.quantize_dynamic(toys.cnn()),
+        lambda: eb.load(f"{toys.__file__}:cnn+{toys.__file__}:swin+jpeg"),
+        lambda: toys.Wrapped(toys.cnn(), before=lambda images: images + 0.01 * torch.randn_like(images)),
+        lambda: toys.Wrapped(toys.cnn(), after=lambda logits: logits.argmax(1)),
+    ],
+    ids=["scripted", "quantised", "defended ensemble", "random", "labels"],
+)
+def test_models_of_every_kind_carry_on_without_redoing_work(tmp_path, attacked, build):
+    for _ in range(2):
+        eb.attack(build(), IMAGES[:3], None, "square(steps=2)", out=tmp_path)
+    assert attacked == [3]
+
+
+def test_overwrite_computes_again_and_carries_on_only_with_its_own_work(tmp_path, attacked):
+    stop = [False]
+
+    class Interrupt(eb.View):
+        def __call__(self, images, at):
+            if stop[0]:
+                raise KeyboardInterrupt
+            return images
+
+    def run(**options):
+        attacks = ["fgsm", eb.parse_attack("fgsm") + Interrupt()]
+        return eb.transfer(toys.cnn(), toys.cnn(), IMAGES, LABELS, attacks, out=tmp_path, **options)
+
+    run(), run(overwrite=True), run(overwrite=True)
+    assert len(attacked) == 6
+    stop[0] = True
+    with pytest.raises(KeyboardInterrupt):
+        run(overwrite=True)
+    stop[0] = False
+    run(overwrite=True)
+    assert len(attacked) == 6 + 2 + 1
+
+
+@pytest.mark.slow
+def test_an_edit_to_epsballs_own_code_gives_fresh_work(tmp_path):
+    package = shutil.copytree(Path(eb.__file__).parent, tmp_path / "src" / "epsball")
+    program = (
+        "import epsball as eb, toys; "
+        "print(eb.attack(toys.cnn(), toys.pictures(8), None, 'fgsm', eps=0.1, out='out').robust_accuracy)"
+    )
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(package.parent), str(Path(__file__).parents[1])])}
+
+    def run():
+        command = [sys.executable, "-W", "ignore", "-c", program]
+        return float(subprocess.check_output(command, cwd=tmp_path, env=variables))
+
+    assert run() == 0
+    for path in package.rglob("*.py"):
+        path.write_text(path.read_text("utf-8").replace("gradient.sign()", "-gradient.sign()"), "utf-8")
+    assert run() > 0.5
+
+
+@pytest.mark.parametrize("change", ["activation", "in training only", "constant"])
+def test_other_code_in_forward_is_another_training_job(tmp_path, change):
+    class Network(nn.Module):
+        def __init__(self, change=None):
+            super().__init__()
+            torch.manual_seed(0)
+            self.layers, self.change = toys.untrained(), change
+            self.gain = torch.tensor([2.0 if change == "constant" else 1.0])
+
+        def forward(self, images):
+            images = images.tanh() if self.change == "activation" else images.relu()
+            return self.layers(images.flip(2) if self.training and self.change == "in training only" else images) * (
+                self.gain
+            )
+
+    def run(model):
+        return eb.train(model, *toys.stripes(30), "fgsm", epochs=1, eps=0.5, out=tmp_path)
+
+    run(Network())
+    assert any("Carrying on" in note for note in run(Network()).summary["notes"])
+    with pytest.raises(eb.EpsballError, match="different job"):
+        run(Network(change))
+
+
+def test_an_evaluations_work_is_found_again_when_the_pools_are_cut_otherwise(tmp_path, attacked):
+    """As they are on another number of GPUs. Here the batch size cuts them."""
+    images = toys.pictures(7, (3, 400, 400))
+    for batch_size in (1, 7):
+        attacked.clear()
+        eb.evaluate(toys.plain(), images, eps=0.5, batch_size=batch_size, out=tmp_path)
+        assert attacked == ([4, 3] if batch_size == 1 else [])
