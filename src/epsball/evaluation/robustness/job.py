@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from epsball.attacks.attack import Attack
 from epsball.core.hashing import digest
 from epsball.core.stats import share, wilson
 from epsball.core.threats import Threat
@@ -43,6 +44,7 @@ class Robustness:
         settings: Settings,
         shards: ShardStore,
         illustrated: bool,
+        attacks: Sequence[Attack] = (),
     ) -> None:
         if suite not in SUITES:
             raise unknown("suite", suite, SUITES)
@@ -55,6 +57,7 @@ class Robustness:
         """A hash of the pixels and labels."""
         self.samples.check_accuracy(model.name, self._state.standing, settings)
         self._illustrate = Illustrator(self.samples.classifier, self.samples.class_names) if illustrated else None
+        self._attacks = attacks
         self._keep: Keep | None = None
         self.examples: list[Example] = []
 
@@ -70,6 +73,9 @@ class Robustness:
         for threat in self._threats:
             if threat.eps > 0 and state.standing.any():
                 SUITES[self._suite](state, threat)
+                for attack in self._attacks:
+                    state.begin(attack.name, threat)
+                    state.attack(attack, state.quick(threat), state.survivors())
             curve.append({"eps": threat.eps, "eps_label": threat.label, **_rates(state.standing)})
         self._warn_of_flat_gradients()
         warn_of_no_answer(state.classifier.model.name, self.samples.names(state.unanswered.nonzero()[:, 0]))
