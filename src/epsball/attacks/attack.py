@@ -13,7 +13,9 @@ from epsball.attacks.rules import Momentum, Rule
 from epsball.attacks.searches.ascent import Ascent
 from epsball.core.hashing import digest
 from epsball.core.losses import Loss
-from epsball.runtime.messages import EpsballError, require
+from epsball.core.threats import Threat
+from epsball.models.fast.model import FastModel
+from epsball.runtime.messages import EpsballError, option, require
 
 _LONGEST_STEP = 10**7
 
@@ -59,6 +61,14 @@ class Attack:
         else:
             raise EpsballError(f"{label} shapes the steps of bim, pgd or mim. It cannot be added to {self.name}.")
         return replace(self, search=search, objective=objective, name=f"{self.name}+{label}")
+
+    def obstacle(self, fast_model: FastModel, threat: Threat) -> str | None:
+        """Why it cannot run on this model or under this threat, if it cannot."""
+        if threat.norm not in self.search.norms:
+            return f"{self.name} works with {' or '.join(option('norm', norm) for norm in self.search.norms)}."
+        if self.search.needs_gradients and not fast_model.capabilities.offers("gradients"):
+            return f"{self.name} needs gradients, and {fast_model.name} gives none. Use square or nes."
+        return self.objective.obstacle(fast_model)
 
     def with_steps(self, steps: int | None, step_size: float | None, passes: int | None = None) -> "Attack":
         """A job's `steps`, `step_size` and `passes`. They leave alone what the attack's own name has fixed."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from epsball.attacks.attack import Attack
+from epsball.attacks.attack import Attack, is_own
 from epsball.attacks.driver import EarlyStop, Outcome, run
 from epsball.attacks.problem import Problem
 from epsball.attacks.searches.ascent import Ascent
@@ -20,7 +20,7 @@ from epsball.models.fast.model import FastModel
 from epsball.models.scores import magnitude
 from epsball.runtime.devices import is_out_of_memory
 from epsball.runtime.distributed import process_group
-from epsball.runtime.messages import OutOfMemory, note, require, warn
+from epsball.runtime.messages import EpsballError, OutOfMemory, note, require, warn
 from epsball.runtime.progress import Advance, ignore
 
 _DECISIVE = 1e-5
@@ -38,15 +38,16 @@ class Attacker:
     quantize: bool = False
     """Results are rounded to 8 bits, as a file holds them."""
 
+    @property
+    def is_storable(self) -> bool:
+        """Whether the attack and the threat are made of epsball's parts alone. A user's code may change unseen."""
+        return is_own((self.attack, self.threat))
+
     def check(self) -> None:
         """Raises before any long work if the attack cannot run on this model and threat."""
         search, name = self.attack.search, self.attack.name
-        require(self.threat.norm in search.norms, f"{name} works with --norm {' or '.join(search.norms)}.")
-        require(
-            not search.needs_gradients or self.fast_model.capabilities.offers("gradients"),
-            f"{name} needs gradients, and {self.fast_model.name} gives none. Use square or nes.",
-        )
-        self.attack.objective.check(self.fast_model)
+        if obstacle := self.attack.obstacle(self.fast_model, self.threat):
+            raise EpsballError(obstacle)
         if isinstance(search, Ascent) and search.stride(self.threat.eps) * search.steps < self.threat.eps * (1 - 1e-6):
             warn(
                 f"{name}'s steps add up to less than eps, so it cannot use its whole budget. Take more or longer ones."

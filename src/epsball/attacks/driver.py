@@ -11,6 +11,7 @@ from torch import Tensor
 from epsball.attacks.problem import Problem, QueryCount
 from epsball.core.batch import overwrite, per_image, reads_at_once, select
 from epsball.core.threats import Threat
+from epsball.models.capabilities import Access
 from epsball.runtime.messages import EpsballError, require
 from epsball.runtime.progress import Advance, ignore
 
@@ -37,7 +38,8 @@ class Search(ABC, Generic[S]):
     steps: int
 
     norms: ClassVar[tuple[str, ...]] = ("linf", "l2")
-    needs_gradients: ClassVar[bool] = True
+    needs: ClassVar[Access] = "gradients"
+    """What it reads from the model. Given only labels, a search that wants scores still runs, blindly."""
     stops_early: ClassVar[bool] = True
     """Whether a white-box run may leave an image at the first point that fools the model."""
     needs_exact_scores: ClassVar[bool] = False
@@ -47,6 +49,10 @@ class Search(ABC, Generic[S]):
 
     def __post_init__(self) -> None:
         require(self.steps >= 1, f"An attack needs at least 1 step, not {self.steps}.")
+
+    @property
+    def needs_gradients(self) -> bool:
+        return self.needs == "gradients"
 
     def steps_within(self, readings: int) -> int:
         """The most steps that read the objective no more often than this."""

@@ -14,7 +14,7 @@ from epsball.core.batch import chunks, normalised, select
 from epsball.core.losses import CrossEntropy, Goal, Loss
 from epsball.core.rng import Rng
 from epsball.models.fast.model import FastModel
-from epsball.runtime.messages import EpsballError, require
+from epsball.runtime.messages import require
 
 
 @dataclass(frozen=True)
@@ -92,8 +92,9 @@ class Exits:
         known = self.combine in ("logits", "losses", "gradients")
         require(known, f"combine is logits, losses or gradients, not {self.combine!r}.")
 
-    def check(self, surrogate: FastModel) -> None:
-        """Raises if the exits cannot be read on this model."""
+    def obstacle(self, surrogate: FastModel) -> str | None:
+        """Why they cannot be read on this model, if they cannot."""
+        return None
 
     def read(self, surrogate: FastModel, images: Tensor) -> Tensor:
         """[exits, images, classes] logits, of which the last are the model's own."""
@@ -128,14 +129,13 @@ class Objective:
     def __post_init__(self) -> None:
         require(all(1 <= view.copies <= 10_000 for view in self.views), "copies must be from 1 to 10,000.")
 
-    def check(self, surrogate: FastModel) -> None:
-        """Raises if a part cannot be used on this model. In an ensemble, an edit goes to the members that take it."""
+    def obstacle(self, surrogate: FastModel) -> str | None:
+        """Why a part cannot be used on this model. In an ensemble, an edit goes to the members that take it."""
         for edit in self.edits:
             obstacles = [edit.obstacle(member) for member in surrogate.members]
             if all(obstacles):
-                raise EpsballError(obstacles[0])
-        for member in surrogate.members:
-            self.exits.check(member)
+                return obstacles[0]
+        return next(filter(None, map(self.exits.obstacle, surrogate.members)), None)
 
     def passes(self, surrogate: FastModel) -> int:
         """What one reading costs."""

@@ -1,5 +1,6 @@
 """Reading a prediction from every block (Naseer et al., 2022)."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +11,7 @@ from epsball.attacks.edits.heads import Heads
 from epsball.attacks.objective import Exits
 from epsball.models.fast.model import FastModel
 from epsball.models.scores import agree
-from epsball.runtime.messages import EpsballError, require
+from epsball.runtime.messages import EpsballError
 
 
 def read_blocks(surrogate: FastModel, images: Tensor, pooled: bool = True) -> tuple[Tensor, Tensor | None]:
@@ -32,30 +33,33 @@ def read_blocks(surrogate: FastModel, images: Tensor, pooled: bool = True) -> tu
     return logits, torch.stack([F.pad(mean, (0, widest - mean.shape[1])) for mean in normalised])
 
 
+def _obstacle_to_reading(surrogate: FastModel) -> str | None:
+    if surrogate.blocks.obstacle:
+        return surrogate.blocks.obstacle
+    examples = surrogate.classifier.examples
+    with suppress(RuntimeError):
+        logits, _ = read_blocks(surrogate, examples)
+        if surrogate.capabilities.random or agree(logits[-1], surrogate(examples), 0.05):
+            return None
+    name = surrogate.name
+    return f"se and tr cannot read the blocks of {name}: what follows them does not treat each row on its own."
+
+
 @dataclass(frozen=True)
 class SelfEnsemble(Exits):
     """Classifies every block's output with the model's own head; in a model with stages, those of the last."""
 
     combine: str = "logits"
 
-    def check(self, surrogate: FastModel) -> None:
-        name = surrogate.name
-        require(self._exits(surrogate) > 1, f"Only the last block of {name} fits its head, so se adds nothing. Use tr.")
+    def obstacle(self, surrogate: FastModel) -> str | None:
+        if obstacle := _obstacle_to_reading(surrogate):
+            return obstacle
+        if len(self.read(surrogate, surrogate.classifier.examples)) == 1:
+            return f"Only the last block of {surrogate.name} fits its head, so se adds nothing. Use tr."
+        return None
 
     def read(self, surrogate: FastModel, images: Tensor) -> Tensor:
         return read_blocks(surrogate, images, pooled=False)[0]
-
-    @staticmethod
-    def _exits(surrogate: FastModel) -> int:
-        require(surrogate.blocks.obstacle is None, str(surrogate.blocks.obstacle))
-        example, name = surrogate.classifier.examples, surrogate.name
-        problem = f"se and tr cannot read the blocks of {name}: what follows them does not treat each row on its own."
-        try:
-            logits = read_blocks(surrogate, example)[0]
-        except RuntimeError as error:
-            raise EpsballError(problem) from error
-        require(surrogate.classifier.capabilities.random or agree(logits[-1], surrogate(example), 0.05), problem)
-        return len(logits)
 
 
 @dataclass(frozen=True)
@@ -66,9 +70,9 @@ class TokenRefinement(SelfEnsemble):
     heads: tuple[Heads, ...] = ()
     """For each member of the source. Without them, a job fits some to the model's own output on its images."""
 
-    def check(self, surrogate: FastModel) -> None:
-        self._exits(surrogate)
-        require(len(surrogate.blocks.modules) > 1, f"tr needs two blocks or more in {surrogate.name}.")
+    def obstacle(self, surrogate: FastModel) -> str | None:
+        too_few = f"tr needs two blocks or more in {surrogate.name}."
+        return _obstacle_to_reading(surrogate) or (too_few if len(surrogate.blocks.modules) < 2 else None)
 
     def read(self, surrogate: FastModel, images: Tensor) -> Tensor:
         logits, features = read_blocks(surrogate, images)

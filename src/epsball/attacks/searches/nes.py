@@ -9,6 +9,7 @@ from torch import Tensor
 from epsball.attacks.problem import Problem
 from epsball.attacks.rules import Momentum, Rule
 from epsball.attacks.searches.ascent import Ascent, AscentState
+from epsball.models.capabilities import Access
 from epsball.runtime.messages import require
 
 
@@ -22,7 +23,7 @@ class Nes(Ascent):
     sigma: float = 0.01
     """The spread of the probes. It is wide enough to get through a model's 8-bit rounding."""
 
-    needs_gradients: ClassVar[bool] = False
+    needs: ClassVar[Access] = "scores"
     needs_exact_scores: ClassVar[bool] = True
     stops_early: ClassVar[bool] = True
 

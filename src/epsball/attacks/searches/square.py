@@ -13,6 +13,7 @@ from epsball.attacks.driver import Search, SearchState
 from epsball.attacks.problem import Problem
 from epsball.core.batch import normalised, norms, overwrite, reads_at_once
 from epsball.core.rng import Rng
+from epsball.models.capabilities import Access
 from epsball.runtime.messages import require
 
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
@@ -32,7 +33,7 @@ class Square(Search[SquareState]):
     area: float = 0.8
     """The share of the image that the first squares cover."""
 
-    needs_gradients: ClassVar[bool] = False
+    needs: ClassVar[Access] = "scores"
     needs_exact_scores: ClassVar[bool] = True
 
     def __post_init__(self) -> None:

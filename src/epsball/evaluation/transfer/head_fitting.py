@@ -12,6 +12,7 @@ from epsball.core.batch import evenly_spread
 from epsball.core.rng import Rng
 from epsball.evaluation.samples import Samples
 from epsball.models.fast.model import FastModel
+from epsball.runtime.messages import EpsballError
 from epsball.runtime.progress import bar
 
 _MOST_IMAGES = 20_000
@@ -24,7 +25,8 @@ def fit_heads(
     fast_model: FastModel, samples: Samples, seed: int, *, to_labels: bool, most: int = _MOST_IMAGES
 ) -> Heads:
     """Linear heads fitted to the labels or to the model's own output, on at most `most` evenly spread images."""
-    TokenRefinement().check(fast_model)
+    if obstacle := TokenRefinement().obstacle(fast_model):
+        raise EpsballError(obstacle)
     positions = evenly_spread(len(samples), most)
     views = min(math.ceil(_FEWEST_VIEWS / len(positions)), _MOST_VIEWS_PER_IMAGE)
     features, wanted = [], []
