@@ -8,13 +8,17 @@ from epsball.api.jobs import Result
 from epsball.api.training import Training, train
 from epsball.attacks.attack import Attack
 from epsball.attacks.catalogue import PAPER_ATTACKS, parse_attack
+from epsball.attacks.driver import Search, SearchState
 from epsball.attacks.edits.heads import Heads
 from epsball.attacks.objective import Edit, Pass, View
+from epsball.attacks.problem import Problem
 from epsball.attacks.rules import Position, Rule
 from epsball.core.losses import Goal
 from epsball.core.rng import Rng
+from epsball.core.threats import Threat
 from epsball.data.dataset import Dataset
 from epsball.data.loading import dataset
+from epsball.models.capabilities import Capabilities
 from epsball.models.loading.load import load
 from epsball.models.model import Model
 from epsball.runtime.distributed import teamwork
@@ -24,6 +28,7 @@ __all__ = [
     "PAPER_ATTACKS",
     "Attack",
     "AttackResult",
+    "Capabilities",
     "Dataset",
     "Edit",
     "EpsballError",
@@ -34,9 +39,13 @@ __all__ = [
     "Model",
     "Pass",
     "Position",
+    "Problem",
     "Result",
     "Rng",
     "Rule",
+    "Search",
+    "SearchState",
+    "Threat",
     "Training",
     "View",
     "attack",

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from epsball.api.jobs import Folder, Result, model_for, running, several
+from epsball.attacks.attack import Attack, describe
+from epsball.attacks.catalogue import parse_attack
 from epsball.core.threats import Amount, parse_threat
 from epsball.data.loading import dataset
 from epsball.evaluation.robustness.job import Robustness
@@ -42,6 +44,7 @@ def evaluate(
     eps: Amount | Sequence[Amount] | None = None,
     norm: str = "linf",
     suite: str = "fast",
+    attacks: str | Attack | Sequence[str | Attack] = (),
     seed: int = 0,
     batch_size: int | None = None,
     precision: str = "auto",
@@ -60,11 +63,15 @@ def evaluate(
     with running("evaluate", settings) as job:
         amounts = [part for one in several(eps) for part in (one.split(",") if isinstance(one, str) else [one])]
         threats = [parse_threat(amount, norm) for amount in amounts]
+        extra = [parse_attack(one) for one in several(attacks)]
         data = dataset(images, labels)
         loaded = model_for(data, model, device)
         job.write_to(out, overwrite, data, [loaded])
-        job.identify(models=job.models, threats=repr(threats), suite=suite, seed=seed, precision=precision)
-        work = Robustness(loaded, data, threats, suite, settings, job.shards, illustrated=out is not None)
+        whole_suite = [suite, *map(describe, extra)] if extra else suite
+        job.identify(models=job.models, threats=repr(threats), suite=whole_suite, seed=seed, precision=precision)
+        work = Robustness(
+            loaded, data, threats, suite, settings, job.shards, illustrated=out is not None, attacks=extra
+        )
         job.begin(data=work.inputs, computation=job.folder and work.behaviours)
         home, classifier = getattr(images, "device", "cpu"), work.samples.classifier
         kept = torch.empty(len(data) * keep_images, *classifier.example.shape[1:], dtype=classifier.dtype, device=home)

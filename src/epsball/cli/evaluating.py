@@ -19,6 +19,7 @@ def evaluate(
         list[str] | None, Option(help="The budget; under linf, 8/255 by default. Give several for a curve.")
     ] = None,
     suite: Annotated[str, Option(help="fast, or autoattack for the standard four attacks.")] = "fast",
+    attack: Annotated[list[str] | None, Option(help="One more attack for the worst case; may be repeated.")] = None,
     norm: o.Norm = "linf",
     min_robust_accuracy: Annotated[
         float | None,
@@ -32,7 +33,9 @@ def evaluate(
     least = min_robust_accuracy or 0
     require(0 <= least <= 1, f"--min-robust-accuracy is a fraction from 0 to 1. Did you mean {least / 100:g}?")
     images, loaded = data.open(), loading.load(model, job.seed)
-    result = eb.evaluate(loaded, images, eps=eps or None, norm=norm, suite=suite, keep_images=False, **vars(job))
+    result = eb.evaluate(
+        loaded, images, eps=eps or None, norm=norm, suite=suite, attacks=attack or (), keep_images=False, **vars(job)
+    )
     print_result(result.summary, job.out, as_json)
     if (measured := result.robust_accuracy or 0) < least:
         say(f"Robust accuracy {measured:.4g} is below the required {least:g}.", sys.stderr)
