@@ -6,7 +6,7 @@ from itertools import count
 import torch
 from torch import Tensor
 
-from epsball.attacks.attack import describe, is_own
+from epsball.attacks.attack import describe
 from epsball.attacks.attacker import Attacker
 from epsball.core.batch import evenly_spread
 from epsball.core.hashing import digest
@@ -48,7 +48,7 @@ class ResultCache:
     def table_for(self, kind: str, attacker: Attacker) -> ShardTable:
         """Nothing is kept for an attack with a user's own part, whose code may change unseen."""
         classifier = attacker.fast_model.classifier
-        if not is_own(attacker.attack) or self.key(classifier) is None:
+        if not attacker.is_storable or self.key(classifier) is None:
             return ShardTable()
         attack = describe(attacker.attack) | {"name": None}
         settings = (attacker.threat, attacker.seed, attacker.white_box, attacker.quantize, attacker.fast_model.dtype)

@@ -49,7 +49,7 @@ class Robustness:
         if suite not in SUITES:
             raise unknown("suite", suite, SUITES)
         require(bool(threats), "Give at least one eps.")
-        require(threats[0].norm in ("linf", "l2"), "evaluate works with linf and l2. For l0, attack with jsma.")
+        require(threats[0].norm != "l0", "evaluate works with linf and l2. For l0, attack with jsma.")
         self._threats, self._suite = sorted(set(threats), key=lambda threat: threat.eps), suite
         self.samples = Samples.of(data, model, settings.device, settings.batch_size).remembering()
         self._state = EvaluationState(self.samples, settings, shards, self._found)
