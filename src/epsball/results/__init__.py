@@ -1,1 +1,1 @@
-"""What a job leaves on disk: its folder, its shards, its tables and its report."""
+"""What a job leaves on disk (its folder and its shards), and how each kind of result is shown."""

@@ -8,7 +8,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from epsball.runtime.messages import EpsballError
+from epsball.results.kinds import report_of
+from epsball.runtime.messages import EpsballError, option
 
 FOLDERS = ("tables", "gallery", "images", "clean", "heads")
 
@@ -28,10 +29,9 @@ def users_files(folder: Path) -> list[Path]:
 
 
 def _tables(folder: Path) -> set[str]:
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        summary = json.loads((folder / "summary.json").read_bytes())
-        names = [summary["kind"], *(step["name"] for step in summary.get("steps", ()) if summary["kind"] == "study")]
-        return {f"tables/{name}.{suffix}" for name in names for suffix in ("csv", "md", "tex")}
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        tables = report_of(json.loads((folder / "summary.json").read_bytes())).tables()
+        return {f"tables/{table.name}.{suffix}" for table in tables for suffix in ("csv", "md", "tex")}
     return set()
 
 
@@ -55,5 +55,8 @@ def refuse_inputs_inside(folder: Path, replaceable: Sequence[str], inputs: Itera
     is_directory_at_risk = cache(is_at_risk)  # most inputs share a few folders, and resolving one is slow
     for path in inputs:
         is_plain_file = not path.is_symlink() and not path.is_dir() and path.name not in replaceable
-        if is_directory_at_risk(path.parent) if is_plain_file else is_at_risk(path) or path.resolve() == place:
-            raise EpsballError(f"Results in {folder} would mix with or replace the input {path}. Choose another --out.")
+        is_inside = is_directory_at_risk(path.parent) if is_plain_file else is_at_risk(path) or path.resolve() == place
+        if is_inside:
+            raise EpsballError(
+                f"Results in {folder} would mix with or replace the input {path}. Choose another {option('out')}."
+            )

@@ -2,13 +2,12 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 
 from epsball.results.report.formatting import points, span
-from epsball.results.report.layout import Figure, FigureTable
-from epsball.results.report.readings import Measure
+from epsball.results.report.layout import Entry, Quantity, ResultTable
 from epsball.runtime.messages import one_line
 
 _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
@@ -24,7 +23,7 @@ _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
 }
 
 
-def export(table: FigureTable, folder: Path) -> None:
+def export(table: ResultTable, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     stem = re.sub(r"[^\w.-]", "_", table.name)
     with (folder / f"{stem}.csv").open("w", encoding="utf-8-sig", newline="") as file:
@@ -33,38 +32,38 @@ def export(table: FigureTable, folder: Path) -> None:
     (folder / f"{stem}.tex").write_text(_latex(table), "utf-8")
 
 
-def shown(figure: Figure, remarks: list[str], unit: str) -> str:
+def _entry_text(entry: Entry, remarks: list[str], unit: str) -> str:
     """In percent, with the interval and the remarks, and then the published figure."""
-    value, interval = figure.value, figure.interval
-    text = figure.absence if value is None else points(value) if figure.signed else f"{100 * value:.1f}{unit}"
-    return (
-        text
-        + (f" ({span(interval)})" if interval else "")
-        + "".join(f", {remark}" for remark in remarks)
-        + ("" if figure.published is None else f" [{figure.published:g}]")
-    )
+    text = entry.absence
+    if entry.value is not None:
+        text = points(entry.value) if entry.is_difference else f"{100 * entry.value:.1f}{unit}"
+    if interval := entry.interval:
+        text += f" ({span(interval)})"
+    published = "" if entry.published is None else f" [{entry.published:g}]"
+    return ", ".join([text, *remarks]) + published
 
 
-def text_rows(table: FigureTable, escape: Callable[[str], str] = str, unit: str = "") -> list[list[str]]:
+def text_rows(table: ResultTable, escape: Callable[[str], str] = str, unit: str = "") -> list[list[str]]:
     """The header, and then each row."""
     headers, labels = table.labelled_rows()
-    columns, counts = table.columns, table.counts
+    columns = table.columns
+    counts = table.counts
     rows = [[*headers, *columns]]
     for key, row in table.rows.items():
-        texts = {column: shown(figure, table.remarks(figure, counts), unit) for column, figure in row.items()}
+        texts = {column: _entry_text(entry, table.remarks(entry, counts), unit) for column, entry in row.items()}
         rows.append([*labels[key], *(texts.get(column, "") for column in columns)])
     return [[escape(one_line(text)) for text in row] for row in rows]
 
 
-def heading(table: FigureTable) -> str:
+def heading(table: ResultTable) -> str:
     return one_line(f"{table.title.rstrip('.')}. {table.caption()}" if table.title else table.caption())
 
 
-def _notes(table: FigureTable) -> list[str]:
-    return [one_line(f"Warning: {text}") for text in table.warnings]
+def warning_lines(warnings: Iterable[str]) -> list[str]:
+    return [one_line(f"Warning: {text}") for text in warnings]
 
 
-def _csv_rows(table: FigureTable) -> Iterator[list[object]]:
+def _csv_rows(table: ResultTable) -> Iterator[list[object]]:
     """Each line says all about its figure, so that lines can be filtered and joined."""
 
     def inert(value: object) -> object:
@@ -75,36 +74,55 @@ def _csv_rows(table: FigureTable) -> Iterator[list[object]]:
         return f"'{text}" if re.match(r"\s*[=+\-@]", text) else text
 
     numbers = ["column", "value", "low", "high", "images", "seeds", "published", "status"]
-    about = [*asdict(Measure()), "no_answer", "warnings"]
+    about = [*asdict(Quantity()), "no_answer", "warnings"]
     about = [f"measured_{name}" if name in table.headers else name for name in about]
     yield [*map(inert, table.headers), *numbers, *about]
     for key, row in table.rows.items():
-        for column, figure in row.items():
-            published = None if figure.published is None else round(figure.published / 100, 6)
-            line = [*table.labels(key), column, figure.value, *(figure.interval or (None, None))]
-            line += [min(figure.images, default=None), len(figure.values), published]
-            line += ["done" if figure.values else figure.absence, *asdict(figure.measure).values()]
-            line += [figure.no_answer, " | ".join(table.row_warnings[key])]
+        for column, entry in row.items():
+            published = None if entry.published is None else round(entry.published / 100, 6)
+            line = [
+                *table.labels(key),
+                column,
+                entry.value,
+                *(entry.interval or (None, None)),
+                min(entry.images, default=None),
+                len(entry.values),
+                published,
+                "done" if entry.values else entry.absence,
+                *asdict(entry.quantity).values(),
+                entry.no_answer,
+                " | ".join(table.row_warnings[key]),
+            ]
             yield [inert(value) for value in line]
 
 
-def _markdown(table: FigureTable) -> str:
+def _markdown(table: ResultTable) -> str:
     def escape(text: str) -> str:
         return re.sub(r"([\\`*_|<>\[\]!~$&#])", r"\\\1", text)
 
     header, *rows = text_rows(table, escape)
     lines = (f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
-    notes = (f"\n{escape(text)}\n" for text in _notes(table))
+    notes = (f"\n{escape(text)}\n" for text in warning_lines(table.warnings))
     return "".join([f"{escape(heading(table))}\n\n", *lines, *notes])
 
 
-def _latex(table: FigureTable) -> str:
+def _latex(table: ResultTable) -> str:
     def escape(text: str) -> str:
         return text.translate(str.maketrans(_LATEX))
 
     header, *rows = (" & ".join(row) + r" \\" for row in text_rows(table, escape))
     alignment = "l" * len(table.labelled_rows()[0]) + "r" * len(table.columns)
-    lines = [r"\begin{table}", rf"\caption{{{escape(heading(table))}}}", rf"\begin{{tabular}}{{{alignment}}}"]
-    lines += [r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}"]
-    lines += [rf"\par{{\footnotesize {escape(text)}}}" for text in _notes(table)]
-    return "\n".join([*lines, r"\end{table}", ""])
+    lines = [
+        r"\begin{table}",
+        rf"\caption{{{escape(heading(table))}}}",
+        rf"\begin{{tabular}}{{{alignment}}}",
+        r"\hline",
+        header,
+        r"\hline",
+        *rows,
+        r"\hline",
+        r"\end{tabular}",
+        *(rf"\par{{\footnotesize {escape(text)}}}" for text in warning_lines(table.warnings)),
+        r"\end{table}",
+    ]
+    return "\n".join(lines) + "\n"
