@@ -1,7 +1,5 @@
 """Borrowing a user's model and process without leaving a trace."""
 
-import ctypes
-import platform
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -10,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from epsball.runtime.context import set_within
 from epsball.runtime.messages import require
 
 _callers_default_device: ContextVar[torch.device | None] = ContextVar("default device", default=None)
@@ -36,9 +35,9 @@ def true_fp32(device: torch.device) -> Iterator[None]:
     torch has old flags and new ones for this, and reading an old one raises if they disagree. So both are set.
     """
     libraries: Any = torch.backends
-    cudnn, mkldnn = libraries.cudnn, libraries.mkldnn
+    cudnn = libraries.cudnn
     backends = [cudnn, cudnn.conv, cudnn.rnn] if device.type == "cuda" else []
-    backends += [libraries.cuda.matmul, mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
+    backends += [libraries.cuda.matmul, libraries.mkldnn.matmul, libraries.mkldnn.conv, libraries.mkldnn.rnn]
     with ExitStack() as restore:
         restore.callback(_restore_precisions, [(backend, backend.fp32_precision) for backend in backends])
         for backend in backends:
@@ -66,19 +65,14 @@ def _restore_precisions(precisions: list[tuple[Any, str]]) -> None:
             backend.fp32_precision = precision
 
 
-@contextmanager
-def reusing_memory() -> Iterator[None]:
-    """glibc returns freed activations to the system after every pass, and faulting them in again is slow."""
-    if platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
-    mallopt(mmap_threshold, 2**25)
-    mallopt(trim_threshold, 2**31 - 1)
-    try:
-        yield
-    finally:
-        mallopt(trim_threshold, 2**26)  # with the other, where glibc's own tuning ends up once large tensors are freed
+def _encourage_memory_reuse() -> None:
+    """glibc returns freed activations to the system after every pass, and faulting them in again is slow.
+
+    It stops doing so for blocks up to the largest that it has seen freed, of at most 32 MiB, so one such block is made
+    and freed untouched. That lasts, as it does after any tensor of that size. `mallopt` is no faster, and would turn
+    glibc's own tuning off for good and replace any thresholds that the caller has set.
+    """
+    torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
 
 
 @contextmanager
@@ -89,6 +83,7 @@ def isolated(seed: int, device: torch.device) -> Iterator[None]:
     """
     require(0 <= seed < 2**63, f"The seed must be a whole number from 0 up, not {seed}.")
     accelerator = _accelerator_in_use(device)
+    _encourage_memory_reuse()
     with (
         torch.inference_mode(False),
         torch.no_grad(),
@@ -97,7 +92,6 @@ def isolated(seed: int, device: torch.device) -> Iterator[None]:
         _cpu_by_default(),
         own_draws(seed, accelerator),
         true_fp32(accelerator),
-        reusing_memory(),
     ):
         yield
 
@@ -107,7 +101,7 @@ def _cpu_by_default() -> Iterator[None]:
     """After `torch.set_default_device`, a job's own labels and ids still belong on the CPU."""
     with ExitStack() as stack:
         if (default := torch.get_default_device()).type != "cpu":  # a default device slows every call to torch
-            stack.callback(_callers_default_device.reset, _callers_default_device.set(default))
+            stack.enter_context(set_within(_callers_default_device, default))
             stack.enter_context(torch.device("cpu"))
         yield
 
