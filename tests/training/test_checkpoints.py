@@ -1,23 +1,19 @@
 """A training folder's good weights outlive whatever happens to the file that resuming reads."""
 
 import shutil
-from unittest import mock
 
 import pytest
 import torch
 import toys
 
 import epsball as eb
-from epsball import parts
-from epsball.attacks import catalogue
 
 WEIGHTS = ("best.safetensors", "last.safetensors")
 
 
 def train(out, model_seed=0, data_seed=1, **options):
     options = {"eps": 0.5, "epochs": 1, "batch_size": 8, "validation": 4, "out": out} | options
-    with mock.patch.dict(catalogue.BASES, square=catalogue.Base("", eb.Attack(parts.Square(steps=2)))):
-        return eb.train(toys.cnn(3, seed=model_seed), *toys.stripes(20, data_seed), **options)
+    return eb.train(toys.cnn(3, seed=model_seed), *toys.stripes(20, data_seed), **options)
 
 
 def weights_in(folder):
@@ -60,7 +56,7 @@ def test_a_bad_state_is_named_and_the_weights_stay(folder, finished, harm, cause
     harm(folder / "resume.pt")
     if (folder / "other").exists():
         shutil.copy(folder / "other" / "resume.pt", folder)
-    with pytest.raises(eb.EpsballError, match=f"resume.pt {cause}.*--overwrite"):
+    with pytest.raises(eb.EpsballError, match=f"resume.pt {cause}.*overwrite=True"):
         train(folder)
     assert weights_in(folder) == weights_in(finished)
 

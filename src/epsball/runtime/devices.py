@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from epsball.runtime.messages import EpsballError, OutOfMemory, note, unknown
+from epsball.runtime.messages import EpsballError, OutOfMemory, note, option, unknown
 
 Device = str | torch.device | None
 
@@ -39,7 +39,7 @@ def pick_device(device: Device) -> torch.device:
     try:
         return torch.empty(0, device=chosen).device  # fills in the index
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise EpsballError(f"Device {str(device)!r} is not available here. Use --device cpu.") from error
+        raise EpsballError(f"Device {str(device)!r} is not available here. Use {option('device', 'cpu')}.") from error
 
 
 def pick_dtype(precision: str, device: torch.device) -> torch.dtype:

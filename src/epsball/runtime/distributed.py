@@ -1,4 +1,4 @@
-"""The processes that share a job. Without `teamwork`, each process is a team of one."""
+"""The processes that share a job. Outside `teamwork`, each process is a group of one."""
 
 import os
 import sys
@@ -7,7 +7,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from epsball.runtime.context import set_within
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 T = TypeVar("T")
 
@@ -21,7 +26,7 @@ class ProcessGroup:
 
     @property
     def is_main(self) -> bool:
-        """The leader alone speaks, and writes what is not a shard or an image."""
+        """The main process alone prints, and writes what is not a shard or an image."""
         return self.rank == 0
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
@@ -37,22 +42,28 @@ class ProcessGroup:
         torch.distributed.all_gather_object(values, value)
         return values
 
+    def average_(self, tensor: "Tensor") -> None:
+        """Replaces a tensor with its mean over the processes."""
+        if self.size > 1:
+            import torch.distributed
+
+            torch.distributed.all_reduce(total := tensor.contiguous())
+            tensor.copy_(total / self.size)
+
     def on_main(self, work: Callable[[], T]) -> T:
-        """The leader does the work, and every process gets its result or its error."""
-        if self.size == 1:
-            return work()
-        outcome: tuple[Any, Exception | None] = (None, None)
+        """The main process does the work, and every process gets its result or its error."""
         try:
-            outcome = (work(), None) if self.is_main else outcome
+            result = work() if self.is_main else None
         except Exception as error:
-            outcome = (None, error)
-        result, failure = self.gather(outcome)[0]
+            self.gather((None, error))
+            raise
+        result, failure = self.gather((result, None))[0]
         if failure is not None:
-            raise outcome[1] or failure
+            raise failure
         return cast(T, result)
 
 
-_current: ContextVar[ProcessGroup] = ContextVar("team")
+_current: ContextVar[ProcessGroup] = ContextVar("process group")
 
 
 def process_group() -> ProcessGroup:
@@ -66,18 +77,17 @@ def teamwork() -> Iterator[None]:
         yield
         return
     import torch
-    import torch.distributed as processes
+    import torch.distributed as dist
 
-    ours = not processes.is_initialized()
+    ours = not dist.is_initialized()
     if ours and torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
     if ours:
-        has_nccl = torch.cuda.is_available() and processes.is_nccl_available()  # on Windows, gloo serves GPUs too
-        processes.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo", timeout=_LONGEST_WAIT)
-    token = _current.set(ProcessGroup(processes.get_rank(), processes.get_world_size()))
+        has_nccl = torch.cuda.is_available() and dist.is_nccl_available()  # on Windows, gloo serves GPUs too
+        dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo", timeout=_LONGEST_WAIT)
     try:
-        yield
+        with set_within(_current, ProcessGroup(dist.get_rank(), dist.get_world_size())):
+            yield
     finally:
-        _current.reset(token)
         if ours and isinstance(sys.exception(), SystemExit | None):  # after an error the others may never come
-            processes.destroy_process_group()
+            dist.destroy_process_group()

@@ -4,10 +4,12 @@ import difflib
 import logging
 import re
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+
+from epsball.runtime.context import set_within
 
 logger = logging.getLogger("epsball")
 
@@ -73,24 +75,13 @@ _silent = ContextVar("silent", default=False)
 on_command_line = ContextVar("on the command line", default=False)
 
 
-@contextmanager
-def collecting() -> Iterator[Messages]:
-    messages = Messages()
-    token = _current.set(messages)
-    try:
-        yield messages
-    finally:
-        _current.reset(token)
+def collecting() -> AbstractContextManager[Messages]:
+    return set_within(_current, Messages())
 
 
-@contextmanager
-def silenced(condition: bool = True) -> Iterator[None]:
+def silenced(condition: bool = True) -> AbstractContextManager[bool]:
     """For trial runs whose findings are no news to the user."""
-    token = _silent.set(condition or _silent.get())
-    try:
-        yield
-    finally:
-        _silent.reset(token)
+    return set_within(_silent, condition or _silent.get())
 
 
 def warn(text: str) -> None:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from datetime import timedelta
 from time import monotonic
@@ -18,6 +18,7 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
+from epsball.runtime.context import set_within
 from epsball.runtime.distributed import process_group
 from epsball.runtime.messages import one_line
 
@@ -45,14 +46,9 @@ class _Log:
 _common_log: ContextVar[_Log | None] = ContextVar("log", default=None)
 
 
-@contextmanager
-def sharing_log() -> Iterator[None]:
+def sharing_log() -> AbstractContextManager[object]:
     """The bars inside keep one clock, so that a long run of short stages is not silent either."""
-    token = _common_log.set(_Log())
-    try:
-        yield
-    finally:
-        _common_log.reset(token)
+    return set_within(_common_log, _Log())
 
 
 def ignore(amount: float) -> None:
@@ -61,13 +57,16 @@ def ignore(amount: float) -> None:
 
 @contextmanager
 def bar(description: str, total: float, shared: bool = True) -> Iterator[Advance]:
-    """`shared` work is split over the team."""
+    """`shared` work is split over the processes."""
     console = Console(stderr=True)
     is_watched = console.is_interactive or console.is_jupyter
     log = _common_log.get() or _Log()
-    title = TextColumn("{task.description}", markup=False)
     with Progress(
-        *(title, BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), TimeRemainingColumn()),
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+        TimeRemainingColumn(),
         console=console,
         transient=True,
         redirect_stdout=False,

@@ -18,7 +18,7 @@ from epsball.models.classifier import Classifier
 from epsball.models.diagnostics import diagnose
 from epsball.models.loading.trained import replace_head
 from epsball.models.model import Ensemble, Model
-from epsball.runtime.messages import EpsballError, note, require, silenced
+from epsball.runtime.messages import EpsballError, note, option, require, silenced
 
 _SAMPLE = 128
 
@@ -50,17 +50,17 @@ def adapt(original: Model, data: Dataset, device: torch.device) -> Adapted:
     renamed = names is not None and model.class_names is not None and set(names) != set(model.class_names)
     if works or (count == classifier.classes and not renamed):
         model.class_names = model.class_names or (tuple(names) if names and count == classifier.classes else None)
-        return Adapted(model, False, fresh=not works and not _looks_trained(model))
+        return Adapted(model, new_head=False, fresh=not works and not _looks_trained(model))
     # With a class for each number from 1 up, the new head leaves only one reading.
     clear = names or data.known_base() is not None or len(data.every_label()) == count
-    require(bool(clear), "It is not clear what the labels count from. Give --label-base 0 or 1.")
+    require(bool(clear), f"It is not clear what the labels count from. Give {option('label_base', 0)} or 1.")
     require(count >= 2, "Training needs at least two classes.")
     model.new_heads = _replace_heads(model, classifier, count)
     if names is None and model.class_names and len(model.class_names) == count:
-        names = list(model.class_names)  # from --classes, since the old head had another size
+        names = list(model.class_names)  # the user's own list, since the old head had another size
     model.class_names = tuple(names) if names else None
     note(f"{model.name} gets a new head for the data's {count} classes.")
-    return Adapted(model, True, fresh=not _looks_trained(model))
+    return Adapted(model, new_head=True, fresh=not _looks_trained(model))
 
 
 def private_copy(model: Model) -> Model:
@@ -111,7 +111,8 @@ def _works_on(model: Model, sample: Dataset, device: torch.device) -> bool:
         return False
     assert samples.labels is not None
     answers = samples.classifier.predict(samples.images(torch.arange(len(samples)))).cpu()
-    right, commonest = int((answers == samples.labels).sum()), float(samples.labels.bincount().max()) / len(samples)
+    right = int((answers == samples.labels).sum())
+    commonest = float(samples.labels.bincount().max()) / len(samples)
     return right >= 0.25 * len(samples) and chance_of_at_least(right, len(samples), commonest) < 0.01
 
 

@@ -12,7 +12,7 @@ from epsball.models.loading import trained
 from epsball.runtime.devices import is_out_of_memory
 from epsball.runtime.distributed import process_group
 from epsball.runtime.files import CARD, write_atomically
-from epsball.runtime.messages import EpsballError, first_line, note, require
+from epsball.runtime.messages import EpsballError, first_line, note, option, require
 from epsball.training.loop import Trainer
 
 FORMAT_VERSION = 1
@@ -64,7 +64,8 @@ def _read_state(folder: Path) -> dict[str, Any]:
 def _cannot_carry_on(folder: Path, cause: str) -> EpsballError:
     return EpsballError(
         f"{folder / RESUME} {cause}, so training cannot carry on. The weights beside it are left as they are. "
-        "Put this run's own file back, or train afresh: give --overwrite, or choose another --out."
+        f"Put this run's own file back, or train afresh: give {option('overwrite', True)}, or choose another "
+        f"{option('out')}."
     )
 
 

@@ -71,7 +71,6 @@ def augmented(images: Tensor, kind: str, rng: Rng) -> Tensor:
             shifts = rng.at("shift", axis).integers(2 * (length // 8) + 1) - length // 8
             source = (torch.arange(length, device=images.device) + shifts[:, None]).abs()
             source = length - 1 - (length - 1 - source).abs()  # reflected at both edges
-            images = images.gather(
-                axis, source.view(len(images), 1, *((-1, 1) if axis == 2 else (1, -1))).expand_as(images)
-            )
+            along_axis = (-1, 1) if axis == 2 else (1, -1)
+            images = images.gather(axis, source.view(len(images), 1, *along_axis).expand_as(images))
     return images

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from epsball.runtime.devices import pick_dtype
 from epsball.training.plan import Plan
 
-_WARM_UP, _DECAY = 0.03, 0.7
+_WARM_UP = 0.03
+_DECAY = 0.7
+"""Both are shares of a phase's steps."""
 _ADAM_TO_MUON = 0.2
 """With Muon, what it does not update gets AdamW at this share of its learning rate."""
 
@@ -18,19 +20,19 @@ class Optimiser:
     """The rate warms up, holds, and then falls in a straight line to zero over each phase."""
 
     def __init__(self, network: nn.Module, head: int | None, plan: Plan, head_boost: float) -> None:
-        trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
-        layers = [m for m in network.modules() if isinstance(m, nn.Linear | nn.Conv2d) and id(m.weight) != head]
-        hidden = {id(layer.weight) for layer in layers if getattr(layer, "groups", 1) == 1}
-        self._matrices = [p for p in trainable if plan.optimiser == "muon" and id(p) in hidden]
-        rate = plan.learning_rate * (_ADAM_TO_MUON if plan.optimiser == "muon" else 1)
-        decay = 0 if plan.optimiser == "muon" else plan.weight_decay
-        rest = [p for p in trainable if not any(p is matrix for matrix in self._matrices)]
+        uses_muon = plan.optimiser == "muon"
+        layers = [layer for layer in network.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+        hidden = {id(layer.weight) for layer in layers if uses_muon and getattr(layer, "groups", 1) == 1} - {head}
+        self._matrices = [p for p in network.parameters() if p.requires_grad and id(p) in hidden]
+        rest = [p for p in network.parameters() if p.requires_grad and id(p) not in hidden]
+        rate = plan.learning_rate * (_ADAM_TO_MUON if uses_muon else 1)
+        decay = 0 if uses_muon else plan.weight_decay
         groups: list[dict[str, Any]] = [
             {"params": [p for p in rest if p.ndim > 1 and id(p) != head], "weight_decay": decay},
             {"params": [p for p in rest if id(p) == head], "weight_decay": decay, "lr": rate * head_boost},
             {"params": [p for p in rest if p.ndim <= 1], "weight_decay": 0},
         ]
-        self._parts: list[torch.optim.Optimizer] = [
+        self._optimisers: list[torch.optim.Optimizer] = [
             torch.optim.SGD(groups, rate, momentum=0.9, nesterov=True)
             if plan.optimiser == "sgd"
             else torch.optim.AdamW(groups, rate, fused=True)
@@ -39,24 +41,24 @@ class Optimiser:
         self._views = [_as_matrix(weight.detach()) for weight in self._matrices]
         if self._views:
             muon = torch.optim.Muon if pick_dtype("auto", self._views[0].device) == torch.bfloat16 else _Fp32Muon
-            self._parts.append(muon(self._views, plan.learning_rate, plan.weight_decay, momentum=0.9))
-        self._rates = [[group["lr"] for group in part.param_groups] for part in self._parts]
+            self._optimisers.append(muon(self._views, plan.learning_rate, plan.weight_decay, momentum=0.9))
+        self._rates = [[group["lr"] for group in optimiser.param_groups] for optimiser in self._optimisers]
 
     def step(self, step: int, steps: int) -> None:
         scale = min((step + 1) / (_WARM_UP * steps), 1, (1 - step / steps) / _DECAY)
         for weight, view in zip(self._matrices, self._views, strict=True):
             view.grad = None if weight.grad is None else _as_matrix(torch.empty_like(weight).copy_(weight.grad))
-        for part, rates in zip(self._parts, self._rates, strict=True):
-            for group, rate in zip(part.param_groups, rates, strict=True):
+        for optimiser, rates in zip(self._optimisers, self._rates, strict=True):
+            for group, rate in zip(optimiser.param_groups, rates, strict=True):
                 group["lr"] = rate * scale
-            part.step()
+            optimiser.step()
 
     def state_dict(self) -> list[dict[str, Any]]:
-        return [part.state_dict() for part in self._parts]
+        return [optimiser.state_dict() for optimiser in self._optimisers]
 
     def load_state_dict(self, states: list[dict[str, Any]]) -> None:
-        for part, state in zip(self._parts, states, strict=True):
-            part.load_state_dict(state)
+        for optimiser, state in zip(self._optimisers, states, strict=True):
+            optimiser.load_state_dict(state)
 
 
 class _Fp32Muon(torch.optim.Muon):
@@ -65,7 +67,8 @@ class _Fp32Muon(torch.optim.Muon):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         (group,) = self.param_groups
-        rate, momentum = group["lr"], group["momentum"]
+        rate = group["lr"]
+        momentum = group["momentum"]
         for weight in group["params"]:
             if weight.grad is None:
                 continue
@@ -93,8 +96,11 @@ def _as_matrix(weight: Tensor) -> Tensor:
     return (weight if weight.is_contiguous() else weight.permute(0, 2, 3, 1)).view(len(weight), -1)
 
 
-def average_into(average: nn.Module, network: nn.Module, decay: float, updates: int) -> None:
-    """An exponential moving average of weights and statistics, which forgets quickly while it is young."""
+def update_moving_average(average: nn.Module, network: nn.Module, decay: float, updates: int) -> None:
+    """An exponential moving average of weights and statistics, which forgets quickly while it is young.
+
+    torch's AveragedModel counts its own updates and copies the model itself, which fails if that holds a lock.
+    """
     weight = 1 - min(decay, (1 + updates) / (10 + updates))
     for mean, value in zip(average.state_dict().values(), network.state_dict().values(), strict=True):
         mean.lerp_(value, weight) if mean.is_floating_point() else mean.copy_(value)

@@ -16,7 +16,10 @@ _PHASE_OPTIONS = ("epochs", "eps", "clean")
 
 @dataclass(frozen=True)
 class WeightPerturbation:
-    """Takes each gradient at nearby weights that are worse (Wu et al., 2020)."""
+    """AWP (Wu et al., 2020): each gradient is taken at nearby weights that are worse.
+
+    Here the weights take one step, along the gradient of the recipe's own loss.
+    """
 
     gamma: float = 0.005
     """How far each layer moves, as a share of its norm."""
@@ -44,12 +47,16 @@ class Phase:
         require(0 <= self.clean <= 1, f"clean is a probability, not {self.clean}.")
 
 
-_FGSM, _BIM = Phase(search=Ascent(steps=1, share=1), paper_eps=0.1), Phase(search=Ascent(share=1 / 3), paper_eps=0.03)
+_FGSM = Phase(search=Ascent(steps=1, share=1), paper_eps=0.1)
+_BIM = Phase(search=Ascent(share=1 / 3), paper_eps=0.03)
 _PGD = Phase(search=Ascent(random_start=True))
+_FAST_FGSM = Phase(search=Ascent(steps=1, random_start=True, share=1.25))
 
+# Every attack runs in eval mode. "Paper" is Whelan and Burre (2024), who perturb the training set once, as only the
+# "-once" methods do here. docs/methods.md has the other differences.
 METHODS = {
     "n-fgsm": ("Strong noise and one step (de Jorge et al., 2022)", Phase(search=NoisyFgsm())),
-    "fast-fgsm": ("A random start and one step (Wong et al., 2020)", Phase(search=Ascent(1, None, True, share=1.25))),
+    "fast-fgsm": ("A random start and one step (Wong et al., 2020)", _FAST_FGSM),
     "pgd": ("Ten steps from a random start (Madry et al., 2018)", _PGD),
     "trades": ("Keeps the output steady under attack (Zhang et al., 2019)", replace(_PGD, loss=Trades())),
     "mart": ("Stresses the images that are wrong when clean (Wang et al., 2020)", replace(_PGD, loss=Mart())),
@@ -94,7 +101,8 @@ def _phase(text: str) -> Phase:
     if wrong := [key for key in options if key not in known]:
         raise unknown(f"option of {method}", wrong[0], known)
     for name, part in parts.items():
-        changes[name] = configured(part, method, {key: options.pop(key) for key in options_of(part) if key in options})
+        own_options = {key: options.pop(key) for key in options_of(part) if key in options}
+        changes[name] = configured(part, method, own_options)
     for modifier, settings in modifiers:
         if modifier not in MODIFIERS:
             raise unknown("recipe modifier", modifier, MODIFIERS)

@@ -1,14 +1,13 @@
-"""One training step: attack the batch, and learn from it."""
+"""The two halves of a training step: the attack on a batch, and the gradient of its loss."""
 
-import math
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import replace
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from epsball.attacks.driver import run
 from epsball.attacks.objective import Objective
@@ -24,7 +23,7 @@ from epsball.models.fast.model import FastModel
 from epsball.models.model import Model
 from epsball.runtime.devices import halved, unless_out_of_memory
 from epsball.runtime.distributed import process_group
-from epsball.runtime.messages import require
+from epsball.runtime.messages import EpsballError, option, require
 from epsball.training.losses import Batch, Divergence
 from epsball.training.recipes import Phase
 
@@ -38,79 +37,68 @@ def perturbed(
     rng: Rng,
     loss: Loss | None = None,
 ) -> Tensor:
-    """The engine's attack, in eval mode, run to its last step on every image."""
+    """The attack's last iterate for every image, fooled or not. It runs in eval mode."""
     goal = Goal(labels, clean_logits=fast_model(clean) if isinstance(loss, Divergence) else None)
     problem = Problem.fresh(fast_model, Objective(loss or CrossEntropy()), threat, clean, goal, rng)
     return run(search.suited_to(threat), problem).images
 
 
-class Learner:
-    """Takes the gradient of a batch's mean loss, over all processes, and in pieces if memory is short."""
+class Backpropagation:
+    """Takes the gradient of a batch's mean loss, over all processes, and in micro-batches if memory is short."""
 
     def __init__(self, model: Model) -> None:
-        self._piece = math.inf
-        self._pass: nn.Module = _Pass(model)
-        self._accelerator: Any = None
+        self._micro_batch_size = sys.maxsize
+        self._forward: nn.Module = _TrainingPass(model)
         if process_group().size > 1:
-            from accelerate import Accelerator, DistributedDataParallelKwargs
-
-            options = DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
-            on_cpu = next(model.parameters()).device.type == "cpu"
-            self._accelerator = Accelerator(device_placement=False, cpu=on_cpu, kwargs_handlers=[options])
-            self._pass = self._accelerator.prepare_model(self._pass)
+            self._forward = DistributedDataParallel(self._forward, find_unused_parameters=True, broadcast_buffers=False)
 
     def __call__(self, fast_model: FastModel, phase: Phase, batch: Batch) -> Tensor:
         """Leaves the gradient in the weights, and returns the loss."""
+        if phase.awp is None:
+            return self._backward(fast_model, phase, batch)
+        # Adversarial weight perturbation: one step uphill, the gradient there, and back.
         model = fast_model.classifier.model
-        with ExitStack() as restore:
-            if phase.awp is not None:
-                with _restoring(list(model.buffers())):
-                    self._backward(fast_model, phase, batch)
-                weights = [p for p in model.parameters() if p.ndim > 1 and p.grad is not None]
-                restore.enter_context(_restoring(weights))
-                for weight in weights:
-                    assert weight.grad is not None
-                    scale = weight.norm() / weight.grad.norm().clamp_min(1e-20)
-                    weight.add_(weight.grad * scale, alpha=phase.awp.gamma)
+        with _restoring(list(model.buffers())):
+            self._backward(fast_model, phase, batch)
+        weights = [weight for weight in model.parameters() if weight.ndim > 1 and weight.grad is not None]
+        with _restoring(weights):
+            for weight in weights:
+                assert weight.grad is not None
+                weight.add_(weight.grad * (weight.norm() / weight.grad.norm().clamp_min(1e-20)), alpha=phase.awp.gamma)
             return self._backward(fast_model, phase, batch)
 
-    def agree_on_statistics(self, model: Model) -> None:
-        """Each process has kept BatchNorm's statistics of its own images."""
-        for buffer in model.module.buffers() if self._accelerator else ():
-            if buffer.is_floating_point():
-                buffer.copy_(self._accelerator.reduce(buffer, "mean"))
-
     def _backward(self, fast_model: FastModel, phase: Phase, batch: Batch) -> Tensor:
-        model, count, sums = fast_model.classifier.model, len(batch.labels), None
-        while sums is None:
+        model = fast_model.classifier.model
+        while True:
             model.zero_grad()
-            size = int(min(self._piece, count))
+            size = min(self._micro_batch_size, len(batch.labels))
             with unless_out_of_memory():
-                pieces = [self._sums(fast_model, phase, batch, rows) for rows in chunks(count, size)]
-                sums = torch.stack(pieces).sum(0)
-            self._piece = self._piece if sums is not None else halved(size, model.name)
-        loss, weight = self._accelerator.reduce(sums, "mean") if self._accelerator else sums
-        torch._foreach_div_([p.grad for p in model.parameters() if p.grad is not None], weight)
-        return torch.div(loss, weight)
+                parts = [self._accumulate(fast_model, phase, batch, rows) for rows in chunks(len(batch.labels), size)]
+                sums = torch.stack(parts).sum(0)
+                break
+            self._micro_batch_size = halved(size, model.name)
+        process_group().average_(sums)  # as DistributedDataParallel has done with the gradients
+        loss, total_weight = sums
+        torch._foreach_div_([weight.grad for weight in model.parameters() if weight.grad is not None], total_weight)
+        return torch.div(loss, total_weight)
 
-    def _sums(self, fast_model: FastModel, phase: Phase, batch: Batch, rows: slice) -> Tensor:
-        """Adds a piece's summed gradient to the weights, and returns its summed loss and weight."""
+    def _accumulate(self, fast_model: FastModel, phase: Phase, batch: Batch, rows: slice) -> Tensor:
+        """Adds a micro-batch's summed gradient to the weights. Returns the sums of its losses and of their weights."""
+        shared = self._forward if isinstance(self._forward, DistributedDataParallel) else None
         is_last = rows.stop == len(batch.labels)
-        held_back = self._accelerator.no_sync(self._pass) if self._accelerator and not is_last else nullcontext()
-        with torch.enable_grad(), held_back:
-            losses = phase.loss(partial(self._pass, fast_model), select(batch, rows))
+        with torch.enable_grad(), shared.no_sync() if shared and not is_last else nullcontext():
+            losses = phase.loss(partial(self._forward, fast_model), select(batch, rows))
             losses, weights = losses if isinstance(losses, tuple) else (losses, torch.ones_like(losses))
             require(losses.requires_grad, f"No gradient reaches the weights of {fast_model.name}.")
-            total, finished = losses @ weights, False
-            with unless_out_of_memory() if self._accelerator else nullcontext():
+            total = losses @ weights
+            with unless_out_of_memory() if shared else nullcontext():  # the others cannot start this exchange again
                 total.backward()
-                finished = True
-            require(finished, "Memory ran out while the processes were sharing gradients. Lower --batch-size.")
-        return torch.stack([total.detach(), weights.sum()])
+                return torch.stack([total.detach(), weights.sum()])
+        raise EpsballError(f"Memory ran out while the processes were sharing gradients. Lower {option('batch_size')}.")
 
 
-class _Pass(nn.Module):
-    """A pass in training mode, as a module that DistributedDataParallel can wrap."""
+class _TrainingPass(nn.Module):
+    """A forward pass in training mode, as a module that DistributedDataParallel can wrap."""
 
     def __init__(self, model: Model) -> None:
         super().__init__()
@@ -123,12 +111,8 @@ class _Pass(nn.Module):
         return fast_model.classifier.logits(images, *modes)
 
 
-def scaled(threat: Threat, share: float) -> Threat:
-    return replace(threat, eps=threat.eps * min(share, 1))
-
-
 @contextmanager
-def _restoring(tensors: list[Tensor] | list[nn.Parameter]) -> Iterator[None]:
+def _restoring(tensors: Sequence[Tensor]) -> Iterator[None]:
     saved = [tensor.clone() for tensor in tensors]
     yield
     for tensor, value in zip(tensors, saved, strict=True):

@@ -1,15 +1,33 @@
-"""Reading a training job's data, and holding some of it out."""
+"""The sets of images that a training job reads, holds out, relabels or perturbs once."""
+
+from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
+from epsball.attacks.searches.ascent import Ascent
+from epsball.core.batch import chunks
 from epsball.core.rng import Rng
+from epsball.core.threats import Threat
 from epsball.data.dataset import Dataset
 from epsball.evaluation.samples import Samples
+from epsball.models.classifier import Classifier
+from epsball.models.fast.model import FastModel
 from epsball.models.model import Model
-from epsball.runtime.messages import EpsballError, require
+from epsball.runtime.messages import EpsballError, require, warn
 from epsball.training.images import ImageSet, gathered
+from epsball.training.step import perturbed
 
 _MOST_HELD_OUT = 1000
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    real: ImageSet
+    validation: ImageSet
+    generated: ImageSet | None
+    source: Model | None
+    """The model that transferred examples are made on."""
 
 
 def read_images(data: Dataset, model: Model, device: torch.device, title: str) -> ImageSet:
@@ -31,3 +49,30 @@ def split(images: ImageSet, count: int, seed: int) -> tuple[ImageSet, ImageSet]:
     """The images to train on, and `count` others chosen at random."""
     order = Rng.seeded(seed, images.rows).at("held out").integers(2**62).argsort()
     return images.subset(order[count:].sort().values), images.subset(order[:count].sort().values)
+
+
+def relabelled(images: ImageSet, classifier: Classifier) -> ImageSet:
+    """The images with the model's answers as their labels, apart from those for which it has none."""
+    labels = images.labels.clone()
+    for rows in chunks(len(images), classifier.batch_size):
+        labels[images.rows[rows]] = classifier.predict(classifier.place(images.take(rows)[0])).cpu()
+    answered = labels[images.rows] >= 0
+    name = classifier.model.name
+    require(bool(answered.any()), f"{name} returns NaN for every generated image, so it cannot label them.")
+    if not answered.all():
+        warn(f"{name} returns NaN for {int((~answered).sum())} of {len(images)} generated images, which are left out.")
+    return replace(images, labels=labels).subset(answered)
+
+
+def perturbed_once(images: ImageSet, fast_model: FastModel, search: Ascent, threat: Threat, seed: int) -> ImageSet:
+    """A fixed adversarial training set, kept in half precision."""
+    classifier = fast_model.classifier
+    device = classifier.device
+
+    def attacked(rows: slice) -> Tensor:
+        pixels, labels = images.take(rows)
+        rng = Rng.seeded(seed, images.rows[rows].to(device)).at("once")
+        return perturbed(fast_model, search, threat, classifier.place(pixels), labels.to(device), rng)
+
+    pixels = gathered("Perturbing the training set", classifier.example.half(), len(images), attacked, device)
+    return ImageSet(pixels, images.labels[images.rows], torch.arange(len(images)))
