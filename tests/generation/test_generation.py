@@ -150,7 +150,7 @@ def test_a_run_does_not_carry_on_with_another_noise_schedule(tmp_path, settings_
         pq.write_table(table.replace_schema_metadata(metadata), out / "train-00000.parquet")
     assert generate(folder, 4, out, precision="fp32", sampler="ddim")["images"] == 4
     save_pipeline(folder, diffusers.DDPMScheduler(beta_end=0.002))
-    with pytest.raises(eb.EpsballError, match=r"beta_end|other images"):
+    with pytest.raises(eb.EpsballError, match="beta_end" if settings_stored else "other images"):
         generate(folder, 6, out, sampler="ddim")
 
 

@@ -38,7 +38,8 @@ def load(name: str) -> Any:
 
 
 def _obstacle(pipeline: Any) -> str | None:
-    unet, scheduler = pipeline.unet.config, pipeline.scheduler
+    unet = pipeline.unet.config
+    scheduler = pipeline.scheduler
     prediction = scheduler.config.get("prediction_type", "epsilon")
     channels = pipeline.vqvae.config.out_channels if hasattr(pipeline, "vqvae") else unet.in_channels
     if not hasattr(scheduler, "alphas_cumprod") or scheduler.config.get("use_flow_sigmas"):
@@ -68,13 +69,14 @@ def scheduler_for(pipeline: Any, kind: str, options: dict[str, Any]) -> Any:
 
 
 def _variance_type(pipeline: Any) -> str:
-    declared, unet = pipeline.scheduler.config.get("variance_type"), pipeline.unet.config
+    declared = pipeline.scheduler.config.get("variance_type")
     if declared == "fixed_large_log":  # the same variance, but diffusers would take the root of its logarithm
         return "fixed_large"
     if declared in ("fixed_large", "fixed_small_log"):
         return str(declared)
     # A variance that was learned outright is for steps of one noise level. A place in a range holds for any step.
-    return "learned_range" if declared == "learned_range" and unet.out_channels > unet.in_channels else "fixed_small"
+    predicts_variance = pipeline.unet.config.out_channels > pipeline.unet.config.in_channels
+    return "learned_range" if declared == "learned_range" and predicts_variance else "fixed_small"
 
 
 def settings(pipeline: Any) -> dict[str, str]:

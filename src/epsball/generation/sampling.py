@@ -14,7 +14,7 @@ from epsball.generation import pipelines
 from epsball.models.fast.mode import FastOpsMode
 from epsball.models.model import hash_weights
 from epsball.runtime.devices import halved, pick_dtype, unless_out_of_memory
-from epsball.runtime.messages import require, unknown
+from epsball.runtime.messages import option, require, unknown
 
 DEFAULT_MODEL = "google/ddpm-cifar10-32"
 
@@ -40,7 +40,8 @@ class Generator:
     def __init__(self, name: str, sampler: str, steps: int | None, seed: int, device: torch.device, precision: str):
         if sampler not in SAMPLERS:
             raise unknown("sampler", sampler, SAMPLERS)
-        chosen, self._seed = SAMPLERS[sampler], seed
+        chosen = SAMPLERS[sampler]
+        self._seed = seed
         self._steps = chosen.steps if steps is None else steps
         require(1 <= self._steps <= 1000, f"Sampling takes 1 to 1000 steps, not {self._steps}.")
         self._device = device
@@ -48,7 +49,9 @@ class Generator:
         self._scheduler = pipelines.scheduler_for(self._pipeline, chosen.scheduler, chosen.options)
         self._uses_variance = sampler == "ddpm" and self._scheduler.config.variance_type == "learned_range"
         most = self._scheduler.config.num_train_timesteps
-        require(self._steps <= most, f"{name} was trained with {most} noise levels. Give --steps {most} or fewer.")
+        require(
+            self._steps <= most, f"{name} was trained with {most} noise levels. Give {option('steps', most)} or fewer."
+        )
         unet = self._pipeline.unet
         self.about = {
             "generator": name,
@@ -62,17 +65,17 @@ class Generator:
         size = unet.config.sample_size
         self._shape = (unet.config.in_channels, *((size, size) if isinstance(size, int) else size))
         self.batch_size = max((2**14 if device.type == "cpu" else 2**19) // self._shape[1] ** 2, 1)
-        self._most = sys.maxsize
+        self._most_at_once = sys.maxsize
         self.dtype = pick_dtype(precision, device)
         _tune(unet, self.dtype, device)
 
     def __call__(self, ids: Sequence[int]) -> Tensor:
         """uint8 [N, C, H, W]."""
         while True:
-            size = min(self._most, len(ids))
+            size = min(self._most_at_once, len(ids))
             with unless_out_of_memory():
                 return torch.cat([self._draw(ids[rows]) for rows in chunks(len(ids), size)])
-            self._most = halved(size, "the generator")
+            self._most_at_once = halved(size, "the generator")
 
     @torch.no_grad()
     def _draw(self, ids: Sequence[int]) -> Tensor:
@@ -94,9 +97,9 @@ class Generator:
         return ((samples / 2 + 0.5).clamp(0, 1) * 255).round().byte().cpu()
 
     def _require_finite(self, samples: Tensor) -> None:
-        cure = (
-            "Check its weights, or try another --sampler." if self.dtype == torch.float32 else "Try --precision fp32."
-        )
+        cure = f"Check its weights, or try another {option('sampler')}."
+        if self.dtype != torch.float32:
+            cure = f"Try {option('precision', 'fp32')}."
         require(
             bool(samples.isfinite().all()),
             f"The generator gave values that are not finite, so they were not saved. {cure}",
@@ -105,10 +108,11 @@ class Generator:
 
 def _tune(unet: Any, dtype: torch.dtype, device: torch.device) -> None:
     """Only the network runs in low precision. The sampler's own sums stay in fp32."""
-    routes, forward = FastOpsMode(dtype, head=id(unet.conv_out.weight)), unet.forward
+    fast_ops = FastOpsMode(dtype, head=id(unet.conv_out.weight))
+    forward = unet.forward
 
     def tuned(*arguments: Any, **options: Any) -> Any:
-        with routes, torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+        with fast_ops, torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             output = forward(*arguments, **options)
         output.sample = output.sample.float().contiguous()
         # The sampler's clipping would turn an infinity into white, and leaves NaN to be noticed.

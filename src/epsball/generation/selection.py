@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterator
 from itertools import chain
 
 import torch
@@ -13,7 +14,7 @@ from epsball.generation.sampling import Generator
 from epsball.generation.shards import GeneratedShards
 from epsball.models.classifier import Classifier
 from epsball.runtime.distributed import process_group
-from epsball.runtime.messages import DifferentJob, EpsballError, some_of, warn
+from epsball.runtime.messages import DifferentJob, EpsballError, option, some_of, warn
 from epsball.runtime.progress import bar
 
 _SECONDS_PER_SHARD = 60
@@ -34,7 +35,9 @@ def check_same_work(shards: GeneratedShards, generator: Generator, labeller: Cla
         stored = images[:_REDRAWN]
         again = generator([row["id"] for row in shards.sample[:_REDRAWN]])
         if again.shape != stored.shape or (again.float() - stored).abs().mean() > _MOST_LEVELS_APART:
-            raise DifferentJob("The generator now draws other images than the stored ones. Choose another --out.")
+            raise DifferentJob(
+                f"The generator now draws other images than the stored ones. Choose another {option('out')}."
+            )
     labels = torch.tensor([[row["label"]] for row in shards.sample])
     confidences = torch.tensor([row["confidence"] for row in shards.sample])
     now = _probabilities(labeller, images)
@@ -42,7 +45,7 @@ def check_same_work(shards: GeneratedShards, generator: Generator, labeller: Cla
     if not (gaps.mean() < 0.4 if labeller.capabilities.random else gaps.max() < 2e-3):
         raise DifferentJob(
             f"{labeller.model.name} now labels the stored images otherwise, so it is another labeller. "
-            "Choose another --out."
+            f"Choose another {option('out')}."
         )
 
 
@@ -72,15 +75,10 @@ def fill(
                 cause = f"{name} gave no finite answer for {unlabelled}. " if unlabelled else ""
                 raise EpsballError(
                     f"Only {shards.kept} of {shards.drawn} images were kept, and the classes {short} are still short. "
-                    f"{cause}Check that the labeller knows these images, or relax --min-confidence or --balance."
+                    f"{cause}Check that the labeller knows these images, or relax "
+                    f"{option('min_confidence')} or {option('balance')}."
                 )
-            # Batches always start at multiples of their size, so a resumed run repeats the same arithmetic.
-            start = shards.drawn - shards.drawn % generator.batch_size + process_group().rank * generator.batch_size
-            ids = range(start, start + generator.batch_size)
-            images = generator(ids)
-            confidences, labels = _probabilities(labeller, images).max(1)
-            drawn = list(zip(ids, map(Tensor.clone, images), labels.tolist(), confidences.tolist(), strict=True))
-            for id_, image, label, confidence in chain(*process_group().gather(drawn)):
+            for id_, image, label, confidence in _next_images(generator, labeller, shards.drawn):
                 if id_ < shards.drawn or shards.kept == count:
                     continue
                 shards.drawn = id_ + 1
@@ -95,6 +93,19 @@ def fill(
     shards.flush()
     if unlabelled:
         warn(f"{name} gave no finite answer for {unlabelled} generated images, which were dropped.")
+
+
+def _next_images(generator: Generator, labeller: Classifier, next_id: int) -> Iterator[tuple[int, Tensor, int, float]]:
+    """A batch from each process, with ids, labels and confidences.
+
+    Batches always start at multiples of their size, so a resumed run repeats the same arithmetic.
+    """
+    start = (next_id // generator.batch_size + process_group().rank) * generator.batch_size
+    ids = range(start, start + generator.batch_size)
+    images = generator(ids)
+    confidences, labels = _probabilities(labeller, images).max(1)
+    drawn = list(zip(ids, map(Tensor.clone, images), labels.tolist(), confidences.tolist(), strict=True))
+    return chain(*process_group().gather(drawn))
 
 
 def _quotas(count: int, classes: int) -> Tensor:

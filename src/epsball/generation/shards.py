@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from epsball.data.decoding import to_picture
+from epsball.results.shards import as_parquet
 from epsball.runtime.distributed import process_group
 from epsball.runtime.files import write_atomically
-from epsball.runtime.messages import DifferentJob, EpsballError, first_line
+from epsball.runtime.messages import DifferentJob, EpsballError, first_line, option
 
 FORMAT_VERSION = 1
 _SHARD = re.compile(r"train-(\d+)\.parquet")
@@ -62,12 +63,14 @@ class GeneratedShards:
                 "shards are kept, and its images are replaced."
             ) from error
         if name is None or table is None:
-            raise DifferentJob(f"{path} is no shard of this job. Move it out of the folder, or choose another --out.")
+            raise DifferentJob(
+                f"{path} is no shard of this job. Move it out of the folder, or choose another {option('out')}."
+            )
         if different := self._differences(stored, json.loads(metadata[b"huggingface"])["info"]["features"]):
-            raise DifferentJob(f"{path} was made with another {', '.join(different)}. Choose another --out.")
+            raise DifferentJob(f"{path} was made with another {', '.join(different)}. Choose another {option('out')}.")
         labels = torch.tensor(table["label"].to_pylist(), dtype=torch.long)
         if labels.max() >= len(self.counts):
-            raise DifferentJob(f"{path} was made with a labeller of more classes. Choose another --out.")
+            raise DifferentJob(f"{path} was made with a labeller of more classes. Choose another {option('out')}.")
         self.counts += labels.bincount(minlength=len(self.counts))
         self.drawn = max(self.drawn, stored["drawn"])
         self.has_settings |= "generator_settings" in stored
@@ -92,8 +95,7 @@ class GeneratedShards:
         self.counts[label] += 1
         if not process_group().is_main:
             return
-        buffer = io.BytesIO()
-        to_picture(image / 255).save(buffer, "png")
+        to_picture(image / 255).save(buffer := io.BytesIO(), "png")
         picture = {"bytes": buffer.getvalue(), "path": f"{id_}.png"}
         self._waiting.append({"image": picture, "label": label, "confidence": confidence, "id": id_})
 
@@ -105,11 +107,8 @@ class GeneratedShards:
             features["label"] = {"_type": "ClassLabel", "names": list(self._class_names)}
         about = self._about | {"drawn": self.drawn, "generator_settings": self._settings}
         metadata = {"epsball": about, "huggingface": {"info": {"features": features}}}
-        table = pa.Table.from_pylist(
-            self._waiting, metadata={key: json.dumps(value) for key, value in metadata.items()}
-        )
-        buffer = io.BytesIO()
-        pq.write_table(table, buffer, row_group_size=1024, write_page_checksum=True)
+        content = as_parquet(self._waiting, metadata, row_group_size=1024)
         self._folder.mkdir(parents=True, exist_ok=True)
-        write_atomically(self._folder / f"train-{self._written:05d}.parquet", buffer.getbuffer())
-        self._written, self._waiting = self._written + 1, []
+        write_atomically(self._folder / f"train-{self._written:05d}.parquet", content)
+        self._written += 1
+        self._waiting = []

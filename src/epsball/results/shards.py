@@ -1,11 +1,18 @@
-"""Per-image results on disk, found again by a hash of everything that they depend on."""
+"""Per-image results on disk, found again by a hash of everything that they depend on.
+
+A `ShardStore` is a folder of tables, each named by a hash of the settings that its rows share. A `ShardTable` is a
+folder of Parquet files, one for each batch of rows that was added, and a row's "key" is a hash of what is its own.
+"""
 
 import io
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 from torch import Tensor
 
@@ -17,13 +24,19 @@ FORMAT_VERSION = 1
 
 Record = dict[str, Any]
 
-
 _CODE = digest(torch.__version__, *(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))))
-"""Taken on import, since the files may be edited while this process still runs the old code."""
+"""In every table's name. It is taken on import, since the files may be edited while this process runs."""
 
 
 def as_rows(columns: Mapping[str, Iterable[Any]]) -> list[Record]:
     return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+
+
+def as_parquet(rows: Sequence[Record], metadata: dict[str, Any], **options: Any) -> memoryview:
+    """With checksums, so that damage is noticed when it is read. The metadata's values are stored as JSON."""
+    table = pa.Table.from_pylist(rows, metadata={key: json.dumps(value) for key, value in metadata.items()})
+    pq.write_table(table, buffer := io.BytesIO(), write_page_checksum=True, **options)
+    return buffer.getbuffer()
 
 
 class ShardTable:
@@ -35,12 +48,13 @@ class ShardTable:
     def __init__(self, folder: Path | None = None) -> None:
         self._folder = folder
         self._rows: dict[str, Record] = {}
-        self._files: dict[str, Path] = {}
-        self._read: set[Path] = set()
+        self._shard_of: dict[str, Path] = {}
+        self._known_shards: set[Path] = set()
 
     def refresh(self) -> None:
         """Takes in the shards that have appeared."""
-        for path in sorted(set(self._folder.glob("*.parquet")) - self._read) if self._folder else ():
+        shards = set(self._folder.glob("*.parquet")) if self._folder else set()
+        for path in sorted(shards - self._known_shards):
             self._remember(path, _read(path, images=False))
 
     def get(self, key: str) -> Record | None:
@@ -49,7 +63,7 @@ class ShardTable:
     def images(self, keys: Iterable[str]) -> dict[str, Tensor]:
         """Those of the rows that have one."""
         wanted = set(keys)
-        rows = (row for path in {self._files[key] for key in wanted} for row in _read(path, images=True))
+        rows = (row for path in {self._shard_of[key] for key in wanted} for row in _read(path, images=True))
         return {
             row["key"]: torch.from_numpy(np.load(io.BytesIO(row["image"])))
             for row in rows
@@ -60,34 +74,31 @@ class ShardTable:
         """The tensor under this key, which is made and stored if it is not there."""
         if self.get(key) and (stored := self.images([key])):
             return stored[key]
-        self.add([{"key": key, "image": (made := make().cpu())}])
+        made = make().cpu()
+        self.add([{"key": key, "image": made}])
         return made
 
     def add(self, rows: Sequence[Mapping[str, Any]]) -> None:
         """Writes one shard. Each row has a "key"."""
         if self._folder is None or not rows:
             return
-        import pyarrow as pa
-        import pyarrow.parquet as pq
-
-        stored = [{**row, "image": _encoded(row.get("image"))} for row in rows]
-        table, buffer = (
-            pa.Table.from_pylist(stored, metadata={"format_version": str(FORMAT_VERSION)}),
-            io.BytesIO(),
-        )
-        pq.write_table(
-            table, buffer, compression="none", use_dictionary=False, write_statistics=False, write_page_checksum=True
+        content = as_parquet(
+            [{**row, "image": _encoded(row.get("image"))} for row in rows],
+            {"format_version": FORMAT_VERSION},
+            compression="none",
+            use_dictionary=False,
+            write_statistics=False,
         )
         self._folder.mkdir(parents=True, exist_ok=True)
         path = self._folder / f"{digest(*(row['key'] for row in rows))}.parquet"
-        write_atomically(path, buffer.getbuffer())
+        write_atomically(path, content)
         self._remember(path, rows)
 
     def _remember(self, path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
-        self._read.add(path)
+        self._known_shards.add(path)
         for row in rows:
             self._rows[row["key"]] = {name: value for name, value in row.items() if name != "image"}
-            self._files[row["key"]] = path
+            self._shard_of[row["key"]] = path
 
 
 class ShardStore:
@@ -119,9 +130,6 @@ def _encoded(image: Tensor | None) -> bytes:
 
 
 def _read(path: Path, images: bool) -> list[Record]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
     try:
         with pq.ParquetFile(path, page_checksum_verification=True) as file:
             columns = ["key", "image"] if images else [name for name in file.schema_arrow.names if name != "image"]

@@ -10,6 +10,7 @@ import toys
 
 import epsball as eb
 from epsball import study
+from epsball.results.folder import SCRATCH, locked
 from epsball.training import loop
 
 UNTRAINED = f"{toys.__file__}:untrained"
@@ -89,10 +90,18 @@ def test_a_damaged_marker_has_a_cure_that_works(tmp_path, damage):
 
     first = run()
     (tmp_path / "epsball-job.json").write_text(damage)
-    with pytest.raises(eb.EpsballError, match=r"damaged.*--overwrite"):
+    with pytest.raises(eb.EpsballError, match=r"damaged.*overwrite=True"):
         run()
     assert torch.equal(run(overwrite=True).images, first.images)
     assert torch.equal(run().images, first.images)
+
+
+def test_a_second_run_on_a_folder_is_refused(tmp_path):
+    with locked(tmp_path):
+        (tmp_path / SCRATCH).mkdir()
+        with pytest.raises(eb.EpsballError, match="Another run"):
+            eb.attack(toys.cnn(), toys.pictures(2), out=tmp_path)
+        assert (tmp_path / SCRATCH).exists()
 
 
 def test_a_study_mends_damaged_markers(tmp_path):

@@ -1,5 +1,7 @@
-"""A stored result is served only if it would come out the same."""
+"""Work that was done once is not done again, and a stored result is served only if it would come out the same."""
 
+import errno
+import json
 import os
 import shutil
 import subprocess
@@ -7,6 +9,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import toys
@@ -14,6 +17,11 @@ from torch import nn
 
 import epsball as eb
 from epsball.attacks.attacker import Attacker
+from epsball.attacks.edits.backward import with_gradient
+from epsball.results import shards
+
+IMAGES, LABELS = toys.problem(toys.cnn(), 24)
+COLUMNS = ["id", "source", "attack", "target", "prediction", "distance", "queries"]
 
 
 @pytest.fixture
@@ -26,17 +34,124 @@ def attacked(monkeypatch):
     return counts
 
 
-def robust_after(job):
-    """Of a run into a used folder. Refusing to mix two jobs is right too, as long as overwriting then works."""
-    try:
-        return job()
-    except eb.EpsballError as error:
-        if "different job" not in str(error):
-            raise
-        return job(overwrite=True)
+def named(build, name):
+    return eb.load(build(), name=name)
 
 
-IMAGES, LABELS = toys.problem(toys.cnn(), 24)
+def test_more_targets_and_attacks_add_only_their_own_work(tmp_path, attacked):
+    source, first, second = named(toys.mixer, "a"), named(toys.cnn, "b"), named(toys.vit, "c")
+    images, labels = toys.problem(source, 10)
+
+    def run(targets, attacks, out=tmp_path, count=10, **options):
+        return eb.transfer(source, targets, images[:count], labels[:count], attacks, out=out, **options).rows[COLUMNS]
+
+    run(first, "mim+tr", count=6)
+    attacked.clear()
+    with pytest.raises(eb.EpsballError, match="differs in: data"):
+        run(first, "mim+tr")
+    run([first, second], ["mim+tr", "dim"], count=6)
+    assert attacked == [6]
+    run([first, second], "dim", overwrite=True)
+    grown = run([first, second], "dim")
+    assert attacked == [6, 10]
+    pd.testing.assert_frame_equal(grown, run([first, second], "dim", out=None))
+
+
+@pytest.mark.parametrize(
+    "change", ["weights", "code", "order", "backward", "pixels", "label", "eps", "seed", "precision"]
+)
+def test_a_changed_input_is_another_job_and_finds_no_stored_work(tmp_path, attacked, change):
+    scale = [1.0]
+    inner = toys.Wrapped(toys.cnn(), before=lambda x: with_gradient(x, lambda gradient: gradient * scale[0]))
+    model = toys.Wrapped(inner, after=lambda z: z[:, list(range(10))])
+    images, labels = toys.problem(model, 4)
+    options = {"precision": "fp32"}
+
+    def run(folder):
+        return eb.attack(model, images, labels, "pgd", out=tmp_path / folder, **options)
+
+    run("old")
+    earlier = (tmp_path / "old" / "summary.json").read_text()
+    match change:
+        case "weights":
+            inner.model[1].bias.data[0] += 1e-6
+        case "code":
+            model.before = lambda x: x.clamp(0, 0.999)
+        case "order":
+            model.after = lambda z: z[:, [1, 0, *range(2, 10)]]
+        case "backward":
+            scale[0] = 3.0
+        case "pixels":
+            images[1, 0, 0, 0] = 1 - images[1, 0, 0, 0]
+        case "label":
+            labels[1] = (labels[1] + 1) % 10
+        case _:
+            options[change] = {"eps": 0.1, "seed": 1, "precision": "bf16"}[change]
+    with pytest.raises(eb.EpsballError, match="different job"):
+        run("old")
+    assert (tmp_path / "old" / "summary.json").read_text() == earlier
+
+    # The new job's folder is given the old job's shards in place of its own, as a study's cells share theirs.
+    fresh = run("new")
+    shutil.rmtree(tmp_path / "new" / "shards")
+    shutil.copytree(tmp_path / "old" / "shards", tmp_path / "new" / "shards")
+    assert torch.equal(run("new").images, fresh.images)
+    assert attacked == [4, 4, 1 if change in ("pixels", "label") else 4]
+
+
+def test_work_with_a_users_own_part_is_never_stored(tmp_path, attacked):
+    class Own(eb.View):
+        def __call__(self, images, at):
+            return images
+
+    for _ in range(2):
+        eb.attack(toys.cnn(), IMAGES[:4], LABELS[:4], eb.parse_attack("fgsm") + Own(), out=tmp_path)
+    assert attacked == [4, 4]
+
+
+def test_an_evaluation_is_replayed_from_its_shards(tmp_path, attacked):
+    model = toys.cnn()
+    images, labels = toys.problem(model, 12)
+    first = eb.evaluate(model, images, labels, eps=[0.002, 0.01], out=tmp_path)
+    calls = len(attacked)
+    again = eb.evaluate(model, images, labels, eps=[0.002, 0.01], out=tmp_path)
+    assert len(attacked) == calls
+    assert 0 < first.robust_accuracy < 1
+    assert torch.equal(first.images, again.images)
+    assert first.stages == again.stages
+    pd.testing.assert_frame_equal(first.rows, eb.evaluate(model, images, labels, eps=[0.002, 0.01]).rows)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda content: content[:100], lambda content: content[:3000] + b"\0" * 50 + content[3050:]]
+)
+def test_a_damaged_shard_is_made_again(tmp_path, damage):
+    model, images = toys.cnn(), toys.pictures(8)
+    first = eb.attack(model, images, None, "pgd", out=tmp_path)
+    (shard,) = tmp_path.glob("shards/adversarial-*/*.parquet")
+    shard.write_bytes(damage(shard.read_bytes()))
+    again = eb.attack(model, images, None, "pgd", out=tmp_path)
+    assert torch.equal(first.images, again.images)
+    assert any("damaged" in note for note in again.summary["notes"])
+
+
+def test_a_full_disk_loses_nothing(tmp_path, attacked, monkeypatch):
+    model, images, write, room = toys.cnn(), toys.pictures(4), shards.write_atomically, [3]
+
+    def until_full(path, content):
+        room[0] -= "adversarial" in str(path)
+        if room[0] <= 0:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        write(path, content)
+
+    monkeypatch.setattr(shards, "write_atomically", until_full)
+    eb.transfer(model, model, images, attacks="fgsm", out=tmp_path)
+    with pytest.raises(eb.EpsballError, match="disk is full"):
+        eb.transfer(model, model, images, attacks=["fgsm", "bim", "mim"], out=tmp_path)
+    assert len(json.loads((tmp_path / "summary.json").read_text())["cells"]) == 1
+    room[0] = 99
+    assert len(eb.transfer(model, model, images, attacks=["fgsm", "bim", "mim"], out=tmp_path).cells) == 3
+    assert len(attacked) == 4
 
 
 class Embedded(nn.Module):
@@ -57,12 +172,13 @@ def test_a_change_to_any_tensor_that_a_model_reads_is_seen(tmp_path, keep, row):
     module = Embedded(keep).eval()
     model = (lambda images: module(images)) if keep == "closure" else module
 
-    def run(out=tmp_path, **options):
-        return eb.attack(model, IMAGES, LABELS, "fgsm", eps="2/255", out=out, **options)
+    def run():
+        return eb.attack(model, IMAGES, LABELS, "fgsm", eps="2/255", out=tmp_path)
 
     run()
     module.embeddings[row] += 0.002 * toys.pictures(1, (256,))[0] - 0.001
-    assert torch.equal(robust_after(run).images, run(tmp_path / "fresh").images)
+    with pytest.raises(eb.EpsballError, match="different job"):
+        run()
 
 
 def one_hot_in_numpy(wrong_above):

@@ -12,6 +12,10 @@ import torch
 import toys
 
 import epsball as eb
+from epsball.cli.terminal import print_result
+from epsball.results import kinds
+from epsball.results.kinds.base import MeasuredReport
+from epsball.results.report.layout import Measurement
 
 RELEASED = Path(__file__).parents[1] / "fixtures" / "format-1"
 CNN, OTHER = "make.py:cnn", "make.py:other"
@@ -80,8 +84,6 @@ def test_a_targeted_study_is_named_in_its_page_and_chart(cli):
     ],
 )
 def test_each_kind_keeps_its_conditions_and_warnings(cli, capsys, kind, words):
-    from epsball.cli.terminal import print_result
-
     print_result(rebuild(cli, kind, lambda summary: summary.update(warnings=["Mind the gap."])), None, False)
     for text in (capsys.readouterr().out, *texts(kind, kind)):
         assert all(word in text for word in (*words, "Mind the gap."))
@@ -90,8 +92,6 @@ def test_each_kind_keeps_its_conditions_and_warnings(cli, capsys, kind, words):
 
 @pytest.mark.parametrize("kind", ["evaluate", "train"])
 def test_doubts_missing_answers_and_preprocessing_are_shown(cli, capsys, kind):
-    from epsball.cli.terminal import print_result
-
     def change(summary):
         steps = eb.load(toys.cnn(), mean=[0.485, 0.456, 0.406], std=0.25, size=8).describe_input()
         summary.update(doubts=["It is a weak bound."], no_answer=2)
@@ -163,6 +163,24 @@ def test_data_without_labels_has_no_clean_accuracy(cli, kind):
     assert not re.search(r"Clean accuracy\W*(<b>)?100", output + texts("out", kind)[0])
     assert (lines("out", kind)[0]["value"], lines("out", kind)[0]["status"]) == ("", "no labels")
     assert all("agreement with clean predictions" in text.lower() for text in (output, *texts("out", kind)))
+
+
+def test_a_new_kind_is_one_class_and_one_line(cli, capsys, monkeypatch):
+    class NoiseReport(MeasuredReport):
+        def conditions(self):
+            return {"metric": "accuracy under noise", **self.budget()}
+
+        def measurements(self):
+            yield Measurement("Noisy", self.under_attack("accuracy under noise"), 0.25, self.summary["images"])
+
+    monkeypatch.setattr(kinds.base, "NoiseReport", NoiseReport, raising=False)
+    monkeypatch.setitem(kinds.KINDS, "noise", "base:NoiseReport")
+    summary = rebuild(cli, "evaluate", lambda summary: summary.update(kind="noise", warnings=["Mind the gap."]))
+    print_result(summary, None, False)
+    output = capsys.readouterr().out
+    rebuild(cli, "study", lambda study: study["cells"][0].update(kind="noise", summary=summary))
+    for text in (output, *texts("evaluate", "noise"), *texts("study", "table")):
+        assert all(word in text for word in ("Accuracy under noise", "Noisy", "25.0", "12 images", "Mind the gap."))
 
 
 def test_a_damaged_picture_does_not_cost_the_report(cli):
