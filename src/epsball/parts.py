@@ -5,7 +5,9 @@ from epsball.attacks.edits.backward import SkipGradient, SmoothBackward
 from epsball.attacks.edits.exits import SelfEnsemble, TokenRefinement
 from epsball.attacks.edits.maxwells_demon import MaxwellsDemon
 from epsball.attacks.objective import Objective
-from epsball.attacks.rules import Compression, FlatRegion, Momentum, Nesterov, TranslationInvariance, VarianceTuning
+from epsball.attacks.rules.momentum import Momentum, Nesterov
+from epsball.attacks.rules.sampling import FlatRegion, VarianceTuning
+from epsball.attacks.rules.smoothing import Compression, TranslationInvariance
 from epsball.attacks.searches.apgd import Apgd
 from epsball.attacks.searches.ascent import Ascent
 from epsball.attacks.searches.auto import Auto

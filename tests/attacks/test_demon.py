@@ -188,7 +188,7 @@ def test_spellings_of_one_attack(text, same):
         ("mim+se+tr", "not both"),
         ("dim+di", "twice"),
         ("mim+ma(kep=0.5)", "Did you mean 'keep'"),
-        ("mim+ma(keep=2)", "keep in"),
+        ("mim+ma(keep=2)", "keep must lie in"),
         ("mim(steps=1.5)", "whole number"),
         ("mim+", "Write it like"),
     ],

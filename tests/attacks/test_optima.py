@@ -7,6 +7,7 @@ from scipy.optimize import linprog
 
 import epsball as eb
 from epsball.attacks.searches.fab import shortest_step
+from epsball.core.threats import Linf
 
 SHAPE = (3, 6, 6)
 
@@ -84,7 +85,7 @@ def test_an_image_is_robust_exactly_when_its_distance_exceeds_eps(suite, norm, c
 def test_fabs_projection_solves_the_linear_program():
     images, slope = toys.pictures(6, (1, 4, 5)).double(), toys.pictures(6, (1, 4, 5), seed=2).double() - 0.5
     gains = torch.tensor([0.01, -0.5, 1, -1.5, 1.7, 100]).double()
-    change, lengths = shortest_step(images, slope, gains, "linf")
+    change, lengths = shortest_step(images, slope, gains, Linf(1))
     for image, row, gain, length in zip(images.flatten(1), slope.flatten(1), gains[:5], lengths, strict=False):
         eye, ones = torch.eye(20), torch.ones(20, 1)
         within = torch.cat([torch.cat([eye, -ones], 1), torch.cat([-eye, -ones], 1)])

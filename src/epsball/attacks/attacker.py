@@ -3,18 +3,15 @@
 import math
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
 from epsball.attacks.attack import Attack, is_own
-from epsball.attacks.driver import EarlyStop, Outcome, run
+from epsball.attacks.driver import EarlyStop, Outcome
 from epsball.attacks.problem import Problem
-from epsball.attacks.searches.ascent import Ascent
-from epsball.attacks.searches.auto import Auto
-from epsball.core.batch import joined, select
+from epsball.core.batch import joined, put, rows_where, select
 from epsball.core.losses import Goal, predictions, rivals
 from epsball.core.rng import Rng
-from epsball.core.threats import Threat
+from epsball.core.threats import LEVELS, Threat
 from epsball.models.classifier import Classifier
 from epsball.models.fast.model import FastModel
 from epsball.models.scores import magnitude
@@ -45,12 +42,12 @@ class Attacker:
 
     def check(self) -> None:
         """Raises before any long work if the attack cannot run on this model and threat."""
-        search, name = self.attack.search, self.attack.name
         if obstacle := self.attack.obstacle(self.fast_model, self.threat):
             raise EpsballError(obstacle)
-        if isinstance(search, Ascent) and search.stride(self.threat.eps) * search.steps < self.threat.eps * (1 - 1e-6):
+        if self.attack.search.falls_short(self.threat):
             warn(
-                f"{name}'s steps add up to less than eps, so it cannot use its whole budget. Take more or longer ones."
+                f"{self.attack.name}'s steps add up to less than eps, so it cannot use its whole budget. "
+                "Take more or longer ones."
             )
 
     def problem(self, clean: Tensor, goal: Goal, ids: Tensor) -> Problem:
@@ -65,79 +62,89 @@ class Attacker:
         classifier = self.fast_model.classifier
         batch_size = classifier.batch_size
         try:
-            outcome = self._cascade(clean, goal, ids, advance, early_stop)
+            return self._cascade(self.problem(clean, goal, ids), advance, early_stop)
         except (OutOfMemory, RuntimeError, MemoryError) as error:
             if not isinstance(error, OutOfMemory) and not is_out_of_memory(error):
                 raise
             if len(clean) == 1:
                 raise OutOfMemory(f"Not even one image fits in memory with {classifier.model.name}.") from error
-        else:
-            is_finite = not outcome.images.sum().isnan()
-            require(is_finite, f"{self.attack.name} made images that are not finite. Its options are too extreme.")
-            return outcome
         # Outside the handler, the error no longer holds on to the state.
-        classifier.batch_size, half = batch_size, len(clean) // 2
+        classifier.batch_size = batch_size
         note(f"Memory ran out, so {self.attack.name} works on fewer images at a time.")
-        return joined(
-            self(*select((clean, goal, ids), slice(half)), advance, early_stop),
-            self(*select((clean, goal, ids), slice(half, None)), advance, early_stop and _shifted(early_stop, half)),
+        half = len(clean) // 2
+        first = self(*select((clean, goal, ids), slice(half)), advance, early_stop)
+        second = self(
+            *select((clean, goal, ids), slice(half, None)), advance, early_stop and _shifted(early_stop, half)
         )
+        return joined([first, second])
 
-    def _cascade(
-        self, clean: Tensor, goal: Goal, ids: Tensor, advance: Advance, early_stop: EarlyStop | None
-    ) -> Outcome:
-        """A cascade over restarts and rival classes: each attempt gets the images that no earlier one solved."""
-        whole = self.problem(clean, goal, ids)
+    def _cascade(self, whole: Problem, advance: Advance, early_stop: EarlyStop | None) -> Outcome:
+        """One attempt for each restart and rival class, on the images that no earlier one solved."""
         goals = self._goals(whole) * self.attack.restarts
         if len(goals) == 1:
             return self._attempt(replace(whole, goal=goals[0]), advance, early_stop)
-        best = Outcome(
-            clean.clone(), torch.zeros_like(goal.labels, dtype=torch.bool), whole.unknown_margin(), whole.count
-        )
-        for index, aimed in enumerate(goals):
-            rows = (~best.solved).nonzero()[:, 0]
-            advance((len(clean) - len(rows)) / len(goals))
+        best = Outcome.unchanged(whole)
+        is_verified = self.white_box and self.attack.search.stops_early
+        for index, goal in enumerate(goals):
+            rows = rows_where(~best.solved)
+            advance((len(whole.clean) - len(rows)) / len(goals))
             if len(rows) == 0:
                 continue
-            problem = replace(whole, goal=aimed, rng=whole.rng.at("attempt", index)).take(rows)
+            problem = replace(whole, goal=goal, rng=whole.rng.at("attempt", index), count=best.count).take(rows)
             outcome = self._attempt(problem, lambda amount: advance(amount / len(goals)), early_stop)
-            solved = outcome.solved if self._stops_early else self._confirm(outcome.images, problem)
-            better = solved | (outcome.closest >= best.closest[rows])
-            best.images[rows[better]], best.closest[rows[better]] = outcome.images[better], outcome.closest[better]
-            best.solved[rows] = solved
-            best.count.put(rows, outcome.count)
+            if not is_verified:
+                outcome = replace(outcome, solved=self._verify(outcome.images, problem))
+            better = outcome.solved | (outcome.closest >= best.closest[rows])
+            put(best, rows[better], select(outcome, better))
+            put(best.count, rows, outcome.count)
         return best
 
-    @property
-    def _stops_early(self) -> bool:
-        return self.white_box and self.attack.search.stops_early
-
     def _goals(self, problem: Problem) -> list[Goal]:
-        goal, classifier = problem.goal, self.fast_model.classifier
+        goal = problem.goal
         if not self.attack.rivals or goal.targets is not None:
             return [goal]
-        logits = classifier.logits_in_batches(problem.clean)
+        logits = self.fast_model.classifier.logits_in_batches(problem.clean)
         return [Goal(goal.labels, rival, any_class=True) for rival in rivals(logits, goal.labels, self.attack.rivals).T]
 
     def _attempt(self, problem: Problem, advance: Advance, early_stop: EarlyStop | None) -> Outcome:
         search = self.attack.search.suited_to(problem.threat)
-        if isinstance(search, Auto):
-            outcome = search.run(problem, self._confirm, advance)
-        else:
-            outcome = run(search, problem, self._confirm if self._stops_early else None, early_stop, advance)
+        # A user's search may write over the clean images, or report margins that hide its successes.
+        is_trusted = is_own(search)
+        given = problem if is_trusted else replace(problem, clean=problem.clean.clone())
+        outcome = search.run(given, self._verify, self.white_box, early_stop, advance)
+        self._require_within_budget(outcome.images, problem)
+        if self.white_box and not is_trusted and not problem.is_trivial:
+            outcome = replace(outcome, solved=outcome.solved | self._verify(outcome.images, problem))
         if not self.quantize:
             return outcome
         if search.minimises_distance:  # the smallest change that works seldom still works once it is rounded
             for growth in (1.1, 1.2, 1.5, 2, 100):
-                failed = ~self._confirm(outcome.images, problem)
+                failed = ~self._verify(outcome.images, problem)
                 outcome.images[failed] = problem.project(problem.clean.lerp(outcome.images, growth))[failed]
-            outcome = replace(outcome, solved=self._confirm(outcome.images, problem))
+            outcome = replace(outcome, solved=self._verify(outcome.images, problem))
         return replace(outcome, images=self.threat.to_8_bits(outcome.images, problem.clean))
 
-    def _confirm(self, images: Tensor, problem: Problem) -> Tensor:
-        scores = self.fast_model.classifier.verdict(
-            self.threat.to_8_bits(images, problem.clean) if self.quantize else images
-        )
+    def _require_within_budget(self, images: Tensor, problem: Problem) -> None:
+        """An error, since to drop such images in silence would make the model look safer."""
+        if problem.is_trivial:
+            return
+        name, threat = self.attack.name, problem.threat
+        low, high = map(float, images.aminmax())
+        require(not math.isnan(low), f"{name} made images that are not finite. Its options are too extreme.")
+        require(low >= 0 and high <= 1, f"{name} made images from {low:.6g} to {high:.6g}, outside [0, 1].")
+        if self.attack.search.stays_in_ball:
+            distance = float(threat.distance(images, problem.clean).max())
+            require(
+                distance <= threat.eps + threat.tolerance(images),
+                f"{name} left its budget: an image is at distance {distance:.6g} under {threat.norm}, and eps is "
+                f"{threat.eps:.6g}. A search must `project` its images, and a threat's `shorten` must meet its "
+                "`distance`.",
+            )
+
+    def _verify(self, images: Tensor, problem: Problem) -> Tensor:
+        if self.quantize:
+            images = self.threat.to_8_bits(images, problem.clean)
+        scores = self.fast_model.classifier.verdict(images)
         margin = problem.goal.margin(scores)
         is_tie = margin == 0  # as between whole or clipped scores, where the first class wins
         is_decisive = is_tie | (margin > _DECISIVE * magnitude(scores))
@@ -150,12 +157,12 @@ def _shifted(early_stop: EarlyStop, first_place: int) -> EarlyStop:
 
 def full_pool_size(classifier: Classifier) -> int:
     """How many images a search works on at once: several of the model's batches, but few enough to stay in cache."""
-    batch_size, values = classifier.full_batch_size, 2**21 if classifier.device.type == "cpu" else 2**25
-    return max(values // classifier.example.numel() // batch_size, 1) * batch_size
+    values = 2**21 if classifier.device.type == "cpu" else 2**25
+    return max(values // classifier.example.numel() // classifier.full_batch_size, 1) * classifier.full_batch_size
 
 
 def pool_size(classifier: Classifier, images: int) -> int:
-    """Small enough to keep every GPU busy. CPUs keep whole pools, so that any team does the same arithmetic."""
+    """Small enough to keep every GPU busy. CPUs keep whole pools, so that the process count changes no arithmetic."""
     if classifier.device.type == "cpu":
         return full_pool_size(classifier)
     pools_each = max(math.ceil(images / (full_pool_size(classifier) * process_group().size)), 1)
@@ -164,5 +171,5 @@ def pool_size(classifier: Classifier, images: int) -> int:
 
 def precision_for(asked: str, threat: Threat, example: Tensor, needs_exact_scores: bool = False) -> str:
     """Low precision would flatter a model under a budget of less than a level, so "auto" is fp32 there."""
-    delicate = needs_exact_scores or threat.is_finer_than_a_level(example.shape[1:].numel())
-    return "fp32" if asked == "auto" and delicate else asked
+    is_finer_than_a_level = threat.eps * threat.per_value(example) * LEVELS < 1 - 1e-6
+    return "fp32" if asked == "auto" and (needs_exact_scores or is_finer_than_a_level) else asked

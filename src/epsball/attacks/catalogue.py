@@ -1,42 +1,21 @@
-"""Attack strings: a base and `+` modifiers, each with options in brackets, as in "mim(steps=50)+ma(keep=0.9)"."""
+"""Attack strings: a base and `+` modifiers, each with options in brackets, as in "mim(steps=50)+ma(keep=0.9)".
 
-import re
+A new search is a line in `BASES`.
+"""
+
 from dataclasses import dataclass, field, replace
-from itertools import count
 from pathlib import Path
 from typing import Any
 
-from epsball.attacks.attack import Attack, Part
-from epsball.attacks.edits.attention import ForwardRefinement, PayNoAttention, TokenGradientRegularisation
-from epsball.attacks.edits.backward import SkipGradient, SmoothBackward
-from epsball.attacks.edits.exits import SelfEnsemble, TokenRefinement
-from epsball.attacks.edits.maxwells_demon import MaxwellsDemon
-from epsball.attacks.objective import Edit, Exits
-from epsball.attacks.rules import (
-    Compression,
-    FlatRegion,
-    Momentum,
-    Nesterov,
-    Rule,
-    TranslationInvariance,
-    VarianceTuning,
-)
-from epsball.attacks.searches.apgd import Apgd
-from epsball.attacks.searches.ascent import Ascent
-from epsball.attacks.searches.auto import Auto
-from epsball.attacks.searches.cw import CarliniWagner
-from epsball.attacks.searches.fab import Fab
-from epsball.attacks.searches.jsma import Jsma
-from epsball.attacks.searches.nes import Nes
-from epsball.attacks.searches.square import Square
-from epsball.attacks.searches.universal import Universal
-from epsball.attacks.views.blockwise import BlockShuffle, RandomOperators, StructureInvariance
-from epsball.attacks.views.geometric import DiverseInputs, DiversityEnsemble, Turn, Zoom
-from epsball.attacks.views.photometric import Admix, Colour, Fade, Noise, PatchOut, ScaleInvariance
-from epsball.core.grammar import configured, options_of, terms
-from epsball.core.losses import CrossEntropy, Dlr, Logit, Margin
+from epsball.attacks.attack import Attack
+from epsball.attacks.driver import Search
+from epsball.attacks.modifiers import MODIFIERS
+from epsball.attacks.rules.momentum import Momentum
+from epsball.attacks.searches import apgd, ascent, auto, cw, fab, jsma, nes, square, universal
+from epsball.core.grammar import FILE_PART, configured, from_file, options_of, spelled, terms
 from epsball.runtime.messages import require, unknown
-from epsball.runtime.user_files import built_from
+
+__all__ = ["BASES", "FILE_PART", "MODIFIERS", "PAPER_ATTACKS", "parse_attack", "without_files"]
 
 
 @dataclass(frozen=True)
@@ -44,68 +23,41 @@ class Base:
     summary: str
     attack: Attack = field(default_factory=Attack)
     modifiers: tuple[str, ...] = ()
+    named_after: str | None = None
+    """The modifier that takes the base's other options, as in bsr(copies=5). By default, the one of its own name."""
 
 
 BASES = {
-    "auto": Base("The strongest composition that we know for the source, in 40 passes", Attack(Auto())),
-    "fgsm": Base("One step to the edge of the ball (Goodfellow et al., 2015)", Attack(Ascent(steps=1))),
+    "auto": Base("The strongest composition that we know for the source, in 40 passes", Attack(auto.Auto())),
+    "fgsm": Base(
+        "One step to the edge of the ball (Goodfellow et al., 2015)",
+        Attack(ascent.Ascent(steps=1), fixed=("steps", "step_size")),
+    ),
     "bim": Base("Repeated small steps (Kurakin et al., 2017)"),
-    "pgd": Base("bim from a random start (Madry et al., 2018)", Attack(Ascent(random_start=True))),
+    "pgd": Base("bim from a random start (Madry et al., 2018)", Attack(ascent.Ascent(random_start=True))),
     "mim": Base("bim with momentum (Dong et al., 2018)", modifiers=("mi",)),
     "dim": Base("mim+di", modifiers=("mi", "di")),
     "tim": Base("mim+ti", modifiers=("mi", "ti")),
     "nim": Base("bim+ni", modifiers=("ni",)),
     "sim": Base("nim+si", modifiers=("ni", "si")),
-    "vmi": Base("mim+vt", modifiers=("mi", "vt")),
+    "vmi": Base("mim+vt", modifiers=("mi", "vt"), named_after="vt"),
     "admix": Base("mim+admix+si", modifiers=("mi", "admix", "si")),
-    "dem": Base("mim+dem, with steps as long as eps", Attack(Ascent(share=1)), ("mi", "dem")),
-    "mef": Base("bim+mi(decay=0.5)+mef", Attack(Ascent(20, share=0.1, rules=(Momentum(0.5),))), ("mef",)),
+    "dem": Base("mim+dem, with steps as long as eps", Attack(ascent.Ascent(share=1)), ("mi", "dem")),
+    "mef": Base("bim+mi(decay=0.5)+mef", Attack(ascent.Ascent(20, share=0.1, rules=(Momentum(0.5),))), ("mef",)),
     "pna": Base("mim+pna+patchout", modifiers=("mi", "pna", "patchout")),
     **{name: Base(f"mim+{name}", modifiers=("mi", name)) for name in ("sia", "bsr", "ops", "sgm", "bpa", "tgr", "fpr")},
-    "apgd": Base("Auto-PGD, which needs no step size (Croce and Hein, 2020)", Attack(Apgd())),
-    "apgd-ce": Base("apgd, by its name in AutoAttack", Attack(Apgd())),
-    "apgd-dlr": Base("apgd+dlr", Attack(Apgd()), ("dlr",)),
-    "apgd-t": Base("apgd+dlr, aimed at each likely class in turn", Attack(Apgd(), rivals=9), ("dlr",)),
-    "fab": Base("Targeted FAB, which walks the boundary (Croce and Hein, 2020)", Attack(Fab(), rivals=9), ("margin",)),
-    "square": Base("Random search on scores alone (Andriushchenko et al., 2020)", Attack(Square()), ("margin",)),
-    "nes": Base("Gradients estimated from scores alone (Ilyas et al., 2018)", Attack(Nes()), ("margin",)),
-    "cw": Base("The smallest L2 change (Carlini and Wagner, 2017)", Attack(CarliniWagner()), ("margin",)),
-    "jsma": Base("Few changed values, under l0 (Papernot et al., 2016)", Attack(Jsma())),
-    "uap": Base("One perturbation for all images (Moosavi-Dezfooli et al., 2017)", Attack(Universal())),
-}
-
-MODIFIERS: dict[str, Part] = {
-    "mi": Momentum(),
-    "ni": Nesterov(),
-    "vt": VarianceTuning(),
-    "mef": FlatRegion(),
-    "ti": TranslationInvariance(),
-    "compress": Compression(),
-    "di": DiverseInputs(),
-    "dem": DiversityEnsemble(),
-    "si": ScaleInvariance(),
-    "admix": Admix(),
-    "sia": StructureInvariance(),
-    "bsr": BlockShuffle(),
-    "ops": RandomOperators(),
-    "patchout": PatchOut(),
-    "zoom": Zoom(),
-    "turn": Turn(),
-    "fade": Fade(),
-    "noise": Noise(),
-    "colour": Colour(),
-    "ma": MaxwellsDemon(),
-    "sgm": SkipGradient(),
-    "bpa": SmoothBackward(),
-    "pna": PayNoAttention(),
-    "tgr": TokenGradientRegularisation(),
-    "fpr": ForwardRefinement(),
-    "se": SelfEnsemble(),
-    "tr": TokenRefinement(),
-    "ce": CrossEntropy(),
-    "logit": Logit(),
-    "dlr": Dlr(),
-    "margin": Margin(),
+    "apgd": Base("Auto-PGD, which needs no step size (Croce and Hein, 2020)", Attack(apgd.Apgd())),
+    "apgd-ce": Base("apgd, by its name in AutoAttack", Attack(apgd.Apgd())),
+    "apgd-dlr": Base("apgd+dlr", Attack(apgd.Apgd()), ("dlr",)),
+    "apgd-t": Base("apgd+dlr, aimed at each likely class in turn", Attack(apgd.Apgd(), rivals=9), ("dlr",)),
+    "fab": Base(
+        "Targeted FAB, which walks the boundary (Croce and Hein, 2020)", Attack(fab.Fab(), rivals=9), ("margin",)
+    ),
+    "square": Base("Random search on scores alone (Andriushchenko et al., 2020)", Attack(square.Square()), ("margin",)),
+    "nes": Base("Gradients estimated from scores alone (Ilyas et al., 2018)", Attack(nes.Nes()), ("margin",)),
+    "cw": Base("The smallest L2 change (Carlini and Wagner, 2017)", Attack(cw.CarliniWagner()), ("margin",)),
+    "jsma": Base("Few changed values, under l0 (Papernot et al., 2016)", Attack(jsma.Jsma())),
+    "uap": Base("One perturbation for all images (Moosavi-Dezfooli et al., 2017)", Attack(universal.Universal())),
 }
 
 PAPER_ATTACKS = tuple(
@@ -117,43 +69,56 @@ PAPER_ATTACKS = tuple(
 """The 24 rows of Table 1 of Lyu et al. (2024)."""
 
 
-FILE_PART = re.compile(r"\+\s*([^+()]+\.py):(\w+)(\([^()]*\))?")
-"""A modifier from the user's own file, as in "mim+parts.py:Blur(radius=2)"."""
-
-
 def parse_attack(attack: str | Attack, home: Path | None = None) -> Attack:
     """What an attack string stands for. The paths of parts in the user's own files start at `home`."""
     if isinstance(attack, Attack):
         return attack
     require(isinstance(attack, str), f"An attack is a string such as 'mim+ma', or an Attack, not {attack!r}.")
-    name = re.sub(r"\s", "", attack).lower()
-    known, files = dict(MODIFIERS), list(FILE_PART.finditer(attack))
-    numbers = count()
-    text = re.sub(r"\s", "", FILE_PART.sub(lambda found: f"+file-{next(numbers)}{found[3] or ''}", attack)).lower()
-    (first, options), *rest = terms(text, "mim+se+ma(keep=0.9)")
-    for number, found in enumerate(files):
-        known[f"file-{number}"] = built_from((home or Path()) / Path(found[1]).expanduser(), found[2], _as_part)
-    if first not in BASES:
-        require(first not in MODIFIERS, f"{first} is a modifier. Start with a base attack, as in 'mim+{first}'.")
-        raise unknown("attack", first, BASES)
-    base = BASES[first]
-    cascade: dict[str, str] = {key: options.pop(key) for key in ("restarts", "rivals", "passes") if key in options}
-    built = configured(base.attack, first, cascade)
-    # A base that is named after its modifier passes that modifier's options on, as in bsr(copies=5).
-    own_part = "vt" if first == "vmi" else first
-    passed = options_of(MODIFIERS[own_part]) if own_part in base.modifiers else {}
-    own = {key: options.pop(key) for key in passed if key in options}
-    built = replace(built, search=configured(built.search, first, options), name=first)
-    modifiers = [*((implied, own if implied == own_part else {}) for implied in base.modifiers), *rest]
-    for index, (modifier, options) in enumerate(modifiers):
-        if modifier not in known:
-            raise unknown("attack modifier", modifier, MODIFIERS)
-        require(modifier not in dict(modifiers[:index]), f"{attack!r} has {modifier} twice, counting its base's parts.")
-        built = built.including(configured(known[modifier], modifier, options), modifier)
-    return replace(built, name=name)
+    (first, options), *added = terms(spelled(attack), "mim+se+ma(keep=0.9)")
+    built, implied = _base(first, options, home)
+    seen = set()
+    for name, options in [*implied, *added]:
+        if FILE_PART.match(name):
+            part = from_file(name, home, _as_modifier)
+        elif name in MODIFIERS:
+            require(name not in seen, f"{attack!r} has {name} twice, counting its base's parts.")
+            part = MODIFIERS[name]
+        else:
+            raise unknown("attack modifier", name, MODIFIERS)
+        seen.add(name)
+        built = built.including(configured(part, name, options), name)
+    return replace(built, name="".join(attack.lower().split()))
 
 
-def _as_part(defined: Any) -> Part:
+def without_files(attack: str) -> str:
+    """A stand-in that parses without running the user's files: their modifiers go, and their base becomes pgd."""
+    return FILE_PART.sub(lambda found: "" if found[0].startswith("+") else "pgd", attack)
+
+
+def _base(name: str, options: dict[str, str], home: Path | None) -> tuple[Attack, list[tuple[str, dict[str, str]]]]:
+    """The base's attack and the modifiers that it implies, with each option where it belongs."""
+    require(name not in MODIFIERS or name in BASES, f"{name} is a modifier. Start with a base, as in 'mim+{name}'.")
+    base = Base(name, Attack(from_file(name, home, _as_search))) if FILE_PART.match(name) else BASES.get(name)
+    if base is None:
+        raise unknown("attack", name, BASES)
+    implied: dict[str, dict[str, str]] = {modifier: {} for modifier in base.modifiers}
+    if (namesake := base.named_after or name) in implied:
+        implied[namesake] = {key: options.pop(key) for key in options_of(MODIFIERS[namesake]) if key in options}
+    cascade = {key: options.pop(key) for key in ("restarts", "rivals", "passes") if key in options}
+    search = configured(base.attack.search, name, options)
+    attack = replace(base.attack, search=search, name=name, fixed=(*base.attack.fixed, *options))
+    return configured(attack, name, cascade), list(implied.items())
+
+
+def _as_search(defined: Any) -> Any:
+    search = defined() if isinstance(defined, type) else defined
+    require(
+        isinstance(search, Search), f"{search!r} is no Search. A modifier follows a base, as in 'mim+file.py:Name'."
+    )
+    return search
+
+
+def _as_modifier(defined: Any) -> Any:
     part = defined() if isinstance(defined, type) else defined
-    require(callable(part) or isinstance(part, Edit | Exits | Rule), f"{part!r} is no View, Edit, Rule or loss.")
-    return part  # type: ignore[no-any-return]
+    require(callable(part) or hasattr(part, "added_to"), f"{part!r} is no View, Edit, Rule or loss.")
+    return part

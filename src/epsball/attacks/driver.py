@@ -1,21 +1,49 @@
-"""The one attack loop."""
+"""Searches, and the one loop that runs them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
+from epsball.attacks.objective import Fittable
 from epsball.attacks.problem import Problem, QueryCount
-from epsball.core.batch import overwrite, per_image, reads_at_once, select
-from epsball.core.threats import Threat
+from epsball.core.batch import overwrite, put, reads_at_once, rows_where, select
+from epsball.core.threats import THREATS, Threat
 from epsball.models.capabilities import Access
+from epsball.models.fast.model import FastModel
 from epsball.runtime.messages import EpsballError, require
 from epsball.runtime.progress import Advance, ignore
 
-_STEPS_BETWEEN_LOOKS = 8
+if TYPE_CHECKING:
+    from epsball.attacks.attack import Attack
+
+_STEPS_BETWEEN_CHECKS = 8
+"""On a GPU, where asking which images are solved means waiting for the device."""
+
+Verifier = Callable[[Tensor, Problem], Tensor]
+"""Says which images really fool the unmodified model."""
+
+EarlyStop = Callable[[int, Tensor, Tensor], Tensor | None]
+"""Given the step, the running images' places in the pool and their best margins, says which ones to give up."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    images: Tensor
+    solved: Tensor
+    """The verifier confirmed these images."""
+    closest: Tensor
+    """The best margin seen on the way. It is infinite where a solved image has no finite scores."""
+    count: QueryCount
+
+    @classmethod
+    def unchanged(cls, problem: Problem) -> "Outcome":
+        """The clean images, none of them solved."""
+        places = torch.arange(len(problem.clean), device=problem.clean.device)
+        return cls(problem.clean.clone(), places < 0, problem.unknown_margin(), select(problem.count, places))
 
 
 @dataclass
@@ -32,35 +60,23 @@ S = TypeVar("S", bound=SearchState)
 
 
 @dataclass(frozen=True)
-class Search(ABC, Generic[S]):
-    """A way of moving through the ball."""
+class Search(Fittable, ABC, Generic[S]):
+    """A way of moving through the ball. Write `init` and `step`; the other hooks have defaults."""
 
     steps: int
 
-    norms: ClassVar[tuple[str, ...]] = ("linf", "l2")
     needs: ClassVar[Access] = "gradients"
     """What it reads from the model. Given only labels, a search that wants scores still runs, blindly."""
     stops_early: ClassVar[bool] = True
     """Whether a white-box run may leave an image at the first point that fools the model."""
-    needs_exact_scores: ClassVar[bool] = False
-    """Whether it compares losses that differ by less than bf16's noise."""
     minimises_distance: ClassVar[bool] = False
     """Whether its answers lie only just past the decision boundary."""
+    stays_in_ball: ClassVar[bool] = True
+    """Unless this is False, an answer outside the budget is an error."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require(self.steps >= 1, f"An attack needs at least 1 step, not {self.steps}.")
-
-    @property
-    def needs_gradients(self) -> bool:
-        return self.needs == "gradients"
-
-    def steps_within(self, readings: int) -> int:
-        """The most steps that read the objective no more often than this."""
-        raise EpsballError(f"{type(self).__name__.lower()} has no fixed cost per step. Limit it with --steps.")
-
-    def suited_to(self, threat: Threat) -> "Search[S]":
-        """The search as it is run, for one whose number of steps depends on the budget."""
-        return self
 
     @abstractmethod
     def init(self, problem: Problem) -> S: ...
@@ -73,22 +89,44 @@ class Search(ABC, Generic[S]):
         """The answer for images that were not left early."""
         return state.images
 
+    @property
+    def needs_gradients(self) -> bool:
+        return self.needs == "gradients"
 
-Verifier = Callable[[Tensor, Problem], Tensor]
-"""Says which images really fool the unmodified model."""
+    @property
+    def needs_exact_scores(self) -> bool:
+        """Whether it compares losses that differ by less than bf16's noise."""
+        return self.minimises_distance or not self.needs_gradients
 
-EarlyStop = Callable[[int, Tensor, Tensor], Tensor | None]
-"""Given the step, the running images' places in the pool and their best margins, says which ones to give up."""
+    def fits(self, threat: Threat) -> bool:
+        return threat.takes_small_steps
 
+    @property
+    def norms(self) -> tuple[str, ...]:
+        """Those of epsball's own threats that it fits."""
+        return tuple(name for name, kind in THREATS.items() if self.fits(kind(1)))
 
-@dataclass(frozen=True)
-class Outcome:
-    images: Tensor
-    solved: Tensor
-    """The referee confirmed these images."""
-    closest: Tensor
-    """The best margin seen on the way. It is infinite where a solved image has no finite scores."""
-    count: QueryCount
+    def falls_short(self, threat: Threat) -> bool:
+        """Whether its steps are known to add up to less than eps."""
+        return False
+
+    def steps_within(self, evaluations: int) -> int:
+        """The most steps that evaluate the objective no more often than this."""
+        raise EpsballError(f"{type(self).__name__.lower()} has no fixed cost per step. Limit its steps, not passes.")
+
+    def settled(self, attack: "Attack", fast_model: FastModel, threat: Threat) -> "Attack":
+        """The attack, of which this is the search, as it runs on this source."""
+        return attack.within_passes(fast_model)
+
+    def suited_to(self, threat: Threat) -> "Search[S]":
+        """The search as it is run, for one whose number of steps depends on the budget."""
+        return self
+
+    def run(
+        self, problem: Problem, verifier: Verifier, white_box: bool, early_stop: EarlyStop | None, advance: Advance
+    ) -> Outcome:
+        """One attempt on a pool. A search that has several phases overrides this."""
+        return run(self, problem, verifier if white_box and self.stops_early else None, early_stop, advance)
 
 
 def run(
@@ -98,58 +136,70 @@ def run(
     early_stop: EarlyStop | None = None,
     advance: Advance = ignore,
 ) -> Outcome:
-    """Runs a search. With a referee, solved images leave the pool, which keeps the model's batches full of work."""
-    clean = problem.clean
-    places = torch.arange(len(clean), device=clean.device)
-    closest = problem.unknown_margin()
-    outcome = Outcome(
-        clean.clone(), torch.zeros_like(places, dtype=torch.bool), closest.clone(), QueryCount.empty(clean)
-    )
-    outcome.count.put(places, problem.count)
-
-    def record(rows: Tensor | slice, images: Tensor) -> None:
-        outcome.images[places[rows]] = images[rows]
-        is_unanswered = outcome.solved[places] & (state.margin == torch.inf)
-        outcome.closest[places[rows]] = closest.masked_fill(is_unanswered, torch.inf)[rows]
-        outcome.count.put(places[rows], select(problem.count, rows))
-
-    if len(clean) == 0 or problem.threat.eps == 0:
-        advance(len(clean))
+    """Runs a search. Images that are solved or given up leave the pool, which keeps the model's batches full."""
+    outcome = Outcome.unchanged(problem)
+    if problem.is_trivial:
+        advance(len(problem.clean))
         return outcome
     state = search.init(problem)
-    # Where looking is costly, the best claims are held back and put to the referee only now and then.
-    interval = 1 if reads_at_once(clean) or not verifier else _STEPS_BETWEEN_LOOKS
-    claimed, held = torch.zeros_like(outcome.solved), clean.clone() if interval > 1 else clean
+    running = _Running.of(problem)
+    interval = 1 if reads_at_once(problem.clean) else _STEPS_BETWEEN_CHECKS
     for index in range(search.steps + 1):
-        # A claim that the referee turned down is put to it again only once the margin has grown. Scores that are
-        # not finite may be an overflow in low precision, so they set no record.
-        claims = (state.margin > closest) & (state.margin >= 0)
-        closest = torch.maximum(closest, state.margin.nan_to_num(-torch.inf, -torch.inf, -torch.inf))
-        leaving, images, claimed = (
-            early_stop(index, places, closest) if early_stop else None,
-            state.images,
-            claimed | claims,
-        )
-        if interval > 1:
-            overwrite(held, images, claims)
-        if verifier and (index % interval == 0 or index == search.steps or leaving is not None):
-            if interval > 1:
-                images = held.where(per_image(claimed), images)
-            if len(rows := claimed.nonzero()[:, 0]):
-                outcome.solved[places[rows]] = verifier(images[rows], problem.take(rows))
-                leaving = outcome.solved[places] if leaving is None else leaving | outcome.solved[places]
-                claimed = torch.zeros_like(claimed)
+        running.follow(state, verifies=verifier is not None)
+        leaving = early_stop(index, running.places, running.closest) if early_stop else None
+        is_time_to_check = index % interval == 0 or index == search.steps or leaving is not None
+        if verifier and is_time_to_check and running.claimed.any():
+            running.verify(verifier, problem)
+            leaving = running.solved if leaving is None else leaving | running.solved
+
         if leaving is not None and leaving.any():
-            record(leaving, images)
+            overwrite(running.candidates, state.images, leaving & ~running.solved)
+            put(outcome, running.places[leaving], select(running.outcome(running.candidates, state, problem), leaving))
             advance(int(leaving.sum()) * (1 - index / search.steps))
-            staying = (~leaving).nonzero()[:, 0]
+            staying = rows_where(~leaving)
             if len(staying) == 0:
                 return outcome
-            state, places, closest, claimed = select((state, places, closest, claimed), staying)
-            held = held[staying] if interval > 1 else held
+            state, running = select((state, running), staying)
             problem = problem.take(staying)
+
         if index < search.steps:
             state = search.step(state, problem, index)
-            advance(len(places) / search.steps)
-    record(slice(None), search.result(state))
+            advance(len(running.places) / search.steps)
+    put(outcome, running.places, running.outcome(search.result(state), state, problem))
     return outcome
+
+
+@dataclass
+class _Running:
+    """The driver's record of the images that are still in the pool."""
+
+    places: Tensor
+    """Their rows in the pool as it began."""
+    closest: Tensor
+    candidates: Tensor
+    """The latest point that the search claimed to be adversarial."""
+    claimed: Tensor
+    """The candidate has not been verified yet."""
+    solved: Tensor
+
+    @classmethod
+    def of(cls, problem: Problem) -> "_Running":
+        places = torch.arange(len(problem.clean), device=problem.clean.device)
+        return cls(places, problem.unknown_margin(), torch.empty_like(problem.clean), places < 0, places < 0)
+
+    def follow(self, state: SearchState, verifies: bool) -> None:
+        if verifies:  # after a claim is turned down, the next needs a larger margin
+            claims = (state.margin > self.closest) & (state.margin >= 0)
+            overwrite(self.candidates, state.images, claims)
+            self.claimed |= claims
+        # Scores that are not finite may be an overflow in low precision, so they set no record.
+        self.closest = torch.maximum(self.closest, state.margin.nan_to_num(-torch.inf, -torch.inf, -torch.inf))
+
+    def verify(self, verifier: Verifier, problem: Problem) -> None:
+        rows = rows_where(self.claimed)
+        self.solved[rows] = verifier(self.candidates[rows], problem.take(rows))
+        self.claimed.zero_()
+
+    def outcome(self, images: Tensor, state: SearchState, problem: Problem) -> Outcome:
+        is_unanswered = self.solved & (state.margin == torch.inf)
+        return Outcome(images, self.solved, self.closest.masked_fill(is_unanswered, torch.inf), problem.count)

@@ -29,13 +29,11 @@ class QueryCount:
         count = torch.zeros(len(images), dtype=torch.long, device=images.device)
         return cls(count, count.clone(), count.bool())
 
-    def put(self, rows: Tensor, other: "QueryCount") -> None:
-        for name, values in vars(other).items():
-            getattr(self, name)[rows] = values
-
 
 @dataclass(frozen=True)
 class Problem:
+    """A pool of images under attack. A search asks it for the objective's `gradient`, or for a `query` without."""
+
     fast_model: FastModel
     objective: Objective
     threat: Threat
@@ -54,7 +52,12 @@ class Problem:
     @property
     def radius(self) -> float:
         """How far the budget lets a typical value move."""
-        return self.threat.eps * self.threat.per_value(self.clean.shape[1:].numel())
+        return self.threat.eps * self.threat.per_value(self.clean)
+
+    @property
+    def is_trivial(self) -> bool:
+        """Whether there is no image, or no budget."""
+        return len(self.clean) == 0 or self.threat.eps == 0
 
     def take(self, rows: Tensor) -> "Problem":
         names = ("clean", "goal", "rng", "count", "memory")
@@ -68,13 +71,13 @@ class Problem:
 
     def gradient(self, images: Tensor, *site: int | str) -> ObjectiveValue:
         """The objective and its gradient. `site` names the random draws, and should include the step."""
-        reading = self.objective.read(self.fast_model, images, self._pass(site), gradient=True)
+        value = self.objective.read(self.fast_model, images, self._pass(site), gradient=True)
         passes = self.objective.passes(self.fast_model)
         self.count.queries.add_(passes)
         self.count.gradients.add_(passes)
         if not reads_at_once(images) or not self.count.had_gradient.all():
-            self.count.had_gradient.logical_or_(reading.gradient.flatten(1).abs().amax(1) > 0)
-        return reading
+            self.count.had_gradient.logical_or_(value.gradient.flatten(1).abs().amax(1) > 0)
+        return value
 
     def query(self, images: Tensor, *site: int | str, rows: Tensor | None = None) -> ObjectiveValue:
         """The objective alone, at one image for each of `rows`, or of the pool."""
@@ -83,6 +86,5 @@ class Problem:
         return self.objective.read(self.fast_model, images, at, gradient=False)
 
     def _pass(self, site: tuple[int | str, ...]) -> Pass:
-        return Pass(
-            self.rng.at(*site), self.clean, self.goal, self.radius, self.memory, torch.zeros_like(self.memory.places)
-        )
+        first_copy = torch.zeros_like(self.memory.places)
+        return Pass(self.rng.at(*site), self.clean, self.goal, self.radius, self.memory, first_copy)

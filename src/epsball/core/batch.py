@@ -1,7 +1,8 @@
 """Helpers for values whose tensors all have one row per image."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import TypeVar, cast
 
 import torch
@@ -21,12 +22,39 @@ def select(value: T, rows: Tensor | slice) -> T:
     return value
 
 
-def joined(first: T, second: T) -> T:
-    """The rows of two tensors, or of two dataclasses of them, one after the other."""
+def joined(parts: Sequence[T]) -> T:
+    """The rows of tensors, or of dataclasses of them, one after the other."""
+    if len(parts) == 1:
+        return parts[0]
+    if isinstance(parts[0], Tensor):
+        return cast(T, torch.cat(cast(list[Tensor], parts)))
+    return type(parts[0])(**{name: joined([getattr(part, name) for part in parts]) for name in vars(parts[0])})
+
+
+def put(destination: T, rows: Tensor, source: T) -> None:
+    """`destination[rows] = source`, for tensors or dataclasses of them."""
+    for target, values in _paired(destination, source):
+        target[rows] = values
+
+
+def overwrite(destination: T, source: T, where: Tensor) -> None:
+    """Copies, in place, the rows for which `where` holds, without waiting for a GPU."""
+    rows = rows_where(where) if reads_at_once(where) else None  # torch.where is slow on a CPU
+    for target, values in _paired(destination, source):
+        if rows is None:
+            torch.where(where.view(-1, *[1] * (values.ndim - 1)), values, target, out=target)
+        else:
+            target.index_copy_(0, rows, values.index_select(0, rows))
+
+
+def _paired(first: object, second: object) -> list[tuple[Tensor, Tensor]]:
     if isinstance(first, Tensor):
-        return cast(T, torch.cat([first, cast(Tensor, second)]))
-    fields = {name: joined(value, getattr(second, name)) for name, value in vars(first).items()}
-    return type(first)(**fields)
+        return [(first, cast(Tensor, second))]
+    return [pair for name, value in vars(first).items() for pair in _paired(value, getattr(second, name))]
+
+
+def rows_where(condition: Tensor) -> Tensor:
+    return condition.nonzero()[:, 0]
 
 
 def chunks(count: int, size: int) -> Iterator[slice]:
@@ -56,13 +84,17 @@ def reads_at_once(values: Tensor) -> bool:
     return values.device.type == "cpu"
 
 
-def overwrite(destination: Tensor, source: Tensor, where: Tensor) -> None:
-    """Copies, in place, the rows for which `where` holds."""
-    if reads_at_once(destination):  # torch.where is slow on a CPU
-        rows = where.nonzero()[:, 0]
-        destination.index_copy_(0, rows, source.index_select(0, rows))
-    else:
-        torch.where(where.view(-1, *[1] * (source.ndim - 1)), source, destination, out=destination)
+def square_window(images: Tensor, side: int, draws: Tensor) -> Tensor:
+    """[N, C, side * side] indices into flattened channels, for a square placed by two uniform draws per image."""
+    count, channels, height, width = images.shape
+    corner = (draws[:, 0] * (height - side + 1)).long() * width + (draws[:, 1] * (width - side + 1)).long()
+    return (corner[:, None, None] + _offsets(side, width, images.device)).expand(count, channels, -1)
+
+
+@cache
+def _offsets(side: int, width: int, device: torch.device) -> Tensor:
+    along = torch.arange(side, device=device)
+    return (along[:, None] * width + along).flatten()
 
 
 def evenly_spread(count: int, most: int) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from epsball.runtime.messages import require
+from epsball.core.grammar import Bounded, within
 
 NO_ANSWER = -1
 """The prediction for scores that are not finite. It is never right, and never the target."""
@@ -77,13 +77,10 @@ class Loss(Protocol):
 
 
 @dataclass(frozen=True)
-class CrossEntropy:
+class CrossEntropy(Bounded):
     """Cross-entropy, continued as a straight line where fp32 would round its gradient away."""
 
-    temperature: float = 1.0
-
-    def __post_init__(self) -> None:
-        require(self.temperature > 0, f"The temperature must be above 0, not {self.temperature}.")
+    temperature: float = within("(0, inf)", 1.0)
 
     def __call__(self, logits: Tensor, goal: Goal) -> Tensor:
         logits = logits if self.temperature == 1 else logits / self.temperature
@@ -105,7 +102,10 @@ class Logit:
 
 @dataclass(frozen=True)
 class Margin:
-    """The logit of the target, or of the best other class, less the one that it must overtake."""
+    """The logit of the target, or of the best other class, less the one that it must overtake.
+
+    It is the loss of Carlini and Wagner (2017), without their cap.
+    """
 
     def __call__(self, logits: Tensor, goal: Goal) -> Tensor:
         if goal.targets is not None and goal.any_class:
@@ -118,7 +118,8 @@ class Dlr:
     """The margin over the spread of the top logits (Croce and Hein, 2020). With too few classes, the plain margin."""
 
     def __call__(self, logits: Tensor, goal: Goal) -> Tensor:
-        margin, needed = Margin()(logits, goal), 3 if goal.targets is None else 4
+        margin = Margin()(logits, goal)
+        needed = 3 if goal.targets is None else 4
         if logits.shape[1] < needed:
             return margin
         top = logits.topk(needed).values

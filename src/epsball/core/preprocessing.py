@@ -57,11 +57,10 @@ class Preprocessing:
         if shown.size == (width, height):
             return shown
         bands = len(picture.getbands())
-        framed = Image.new(
-            picture.mode, (width, height), self.fill if len(self.fill) == bands else self.fill[:1] * bands
-        )
-        framed.paste(shown, ((width - shown_width) // 2, (height - shown_height) // 2))
-        return framed
+        fill = self.fill if len(self.fill) == bands else self.fill[:1] * bands
+        padded = Image.new(picture.mode, (width, height), fill)
+        padded.paste(shown, ((width - shown_width) // 2, (height - shown_height) // 2))
+        return padded
 
     @property
     def _fractions(self) -> tuple[float, float]:

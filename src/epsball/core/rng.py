@@ -77,8 +77,9 @@ class Rng:
 
     def _lanes(self, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
         """Random bits. Narrow integers share one 64-bit hash, which keeps large masks cheap."""
-        images, count, per_word = len(self.keys), math.prod(shape), 8 // dtype.itemsize
-        counters = torch.arange(math.ceil(count / per_word), device=self.keys.device) * _INCREMENT
+        images = len(self.keys)
+        count = math.prod(shape)
+        counters = torch.arange(math.ceil(count * dtype.itemsize / 8), device=self.keys.device) * _INCREMENT
         words = _scramble((self.keys ^ self.site)[:, None] + counters)
         lanes = words.view(dtype) if images else words.new_empty(0, count, dtype=dtype)
         return lanes[:, :count].reshape(images, *shape)

@@ -16,8 +16,10 @@ class NoisyFgsm(Ascent):
     noise: float = 2.0
     """In units of eps."""
 
-    def stride(self, eps: float) -> float:
-        return self.step_size or eps / self.steps
+    stays_in_ball = False
+
+    def step_size_for(self, threat: Threat) -> float:
+        return self.step_size or threat.eps / self.steps
 
     def init(self, problem: Problem) -> AscentState:
         noise = problem.threat.sample(problem.clean, problem.rng.at("start"))
@@ -25,8 +27,8 @@ class NoisyFgsm(Ascent):
         return AscentState(start, problem.unknown_margin(), ())
 
     def step(self, state: AscentState, problem: Problem, index: int) -> AscentState:
-        direction = problem.threat.direction(self.slope(state.images, problem, index))
-        state.images.add_(direction, alpha=self.stride(problem.threat.eps)).clamp_(0, 1)
+        direction = problem.threat.direction(self.gradient(state.images, problem, index))
+        state.images.add_(direction, alpha=self.step_size_for(problem.threat)).clamp_(0, 1)
         return state
 
 
@@ -36,4 +38,5 @@ class KurakinBim(Ascent):
 
     def suited_to(self, threat: Threat) -> Ascent:
         levels = threat.eps * LEVELS
-        return Ascent(max(math.floor(min(levels + 4, 1.25 * levels) + 1e-6), 1), 1 / LEVELS)
+        steps = math.floor(min(levels + 4, 1.25 * levels) + 1e-6)
+        return Ascent(max(steps, 1), step_size=1 / LEVELS)

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from itertools import count
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,9 +20,9 @@ from epsball.models.intercepting import Call, Interceptor
 
 
 class AttentionEdit(Edit):
-    def obstacle(self, surrogate: FastModel) -> str | None:
-        if not surrogate.classifier.anatomy.attentions:
-            return f"pna, tgr and fpr need a transformer, and {surrogate.name} has no attention."
+    def obstacle(self, fast_model: FastModel) -> str | None:
+        if not fast_model.classifier.anatomy.attentions:
+            return f"pna, tgr and fpr need a transformer, and {fast_model.name} has no attention."
         return None
 
 
@@ -30,17 +31,15 @@ class _EditingAttention(Interceptor):
 
     def __init__(self, edit: Callable[[int, Tensor], Tensor]) -> None:
         super().__init__()
-        self._edit, self._layer = edit, -1
+        self._edit = edit
+        self._layers = count()
 
     def intercept(self, func: Call, /, *args: Any, **kwargs: Any) -> Any:
         if func is F.scaled_dot_product_attention and onednn.is_plain_attention(*args, **kwargs):
             with self:  # a fused kernel never shows its weights
                 return onednn.attention(*args, **kwargs)
         result = func(*args, **kwargs)
-        if is_attention_softmax(func, result):
-            self._layer += 1
-            return self._edit(self._layer, result)
-        return result
+        return self._edit(next(self._layers), result) if is_attention_softmax(func, result) else result
 
 
 @dataclass(frozen=True)
@@ -52,13 +51,16 @@ class PayNoAttention(AttentionEdit):
 
 
 class AttentionAndBlockEdit(AttentionEdit):
-    def obstacle(self, surrogate: FastModel) -> str | None:
-        return super().obstacle(surrogate) or surrogate.blocks.obstacle
+    def obstacle(self, fast_model: FastModel) -> str | None:
+        return super().obstacle(fast_model) or fast_model.blocks.obstacle
 
 
 @dataclass(frozen=True)
 class TokenGradientRegularisation(AttentionAndBlockEdit):
-    """TGR: scales each block's gradients down, and drops those of the most extreme tokens (Zhang et al., 2023)."""
+    """TGR: scales each block's gradients down, and drops those of the most extreme tokens (Zhang et al., 2023).
+
+    Ours takes each image's own extreme tokens, at the attention weights and where each branch starts.
+    """
 
     attention: float = 0.25
     qkv: float = 0.75
@@ -66,44 +68,46 @@ class TokenGradientRegularisation(AttentionAndBlockEdit):
 
     @contextmanager
     def applied(self, surrogate: FastModel, at: Pass) -> Iterator[None]:
-        def calm_weights(gradient: Tensor) -> Tensor:
-            tokens, flat = gradient.shape[-1], gradient.flatten(-2)
+        def regularise_weights(gradient: Tensor) -> Tensor:
+            flat = gradient.flatten(-2)
             extremes = torch.stack([flat.argmax(-1), flat.argmin(-1)], -1)
             rows, columns = (
                 torch.ones_like(gradient[..., 0]).scatter_(-1, places, 0)
-                for places in (extremes // tokens, extremes % tokens)
+                for places in (extremes // gradient.shape[-1], extremes % gradient.shape[-1])
             )
             return (gradient * (self.attention * rows)[..., None]).mul_(columns[..., None, :])
 
-        def calm_tokens(values: Tensor, site: Site) -> Tensor:
-            def calm(gradient: Tensor) -> Tensor:
+        def regularise_tokens(values: Tensor, site: Site) -> Tensor:
+            def regularise(gradient: Tensor) -> Tensor:
                 tokens = gradient.flatten(1, -2) * (self.mlp if site.place else self.qkv)
                 extremes = torch.stack([tokens.argmax(1), tokens.argmin(1)], 1)
                 return tokens.scatter_(1, extremes, 0).view_as(gradient)
 
-            return with_gradient(values, calm)
+            return with_gradient(values, regularise)
 
         with (
-            _EditingAttention(lambda layer, weights: with_gradient(weights, calm_weights)),
-            surrogate.blocks.editing("branches", calm_tokens),
+            _EditingAttention(lambda layer, weights: with_gradient(weights, regularise_weights)),
+            surrogate.blocks.editing("branches", regularise_tokens),
         ):
             yield
 
 
 @dataclass(frozen=True)
 class ForwardRefinement(AttentionAndBlockEdit):
-    """FPR: random attention in some blocks, and momentum on what each branch adds (Ren et al., 2025)."""
+    """FPR: random attention in some blocks, and momentum on what each branch adds (Ren et al., 2025).
+
+    The blocks are the authors' five of twelve, or those at the same depths in another model.
+    """
 
     spread: float = 25.0
     """Attention weights are multiplied by 1 plus or minus this, before a second softmax."""
     scale: float = 0.8
     decay: float = 0.3
 
-    remembers: ClassVar[bool] = True
+    remembers = True
 
     @contextmanager
     def applied(self, surrogate: FastModel, at: Pass) -> Iterator[None]:
-        # The authors' choice among twelve blocks, at the same depths in other models.
         varied = {round(block * (surrogate.classifier.anatomy.attentions - 1) / 11) for block in (0, 1, 4, 9, 11)}
 
         def vary(layer: int, weights: Tensor) -> Tensor:

@@ -10,18 +10,18 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from epsball.attacks.objective import Edit, Pass
+from epsball.core.grammar import within
 from epsball.models.blocks import Site
 from epsball.models.fast.model import FastModel
 from epsball.models.fast.trace import activation_of
 from epsball.models.intercepting import Call, Interceptor
-from epsball.runtime.messages import require
 
 _POOLING_SHARPNESS = 10
 
 
 class BlockEdit(Edit):
-    def obstacle(self, surrogate: FastModel) -> str | None:
-        return surrogate.blocks.obstacle
+    def obstacle(self, fast_model: FastModel) -> str | None:
+        return fast_model.blocks.obstacle
 
 
 def with_gradient(values: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
@@ -34,9 +34,13 @@ def with_gradient(values: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
 
 @dataclass(frozen=True)
 class SkipGradient(BlockEdit):
-    """SGM: weakens the gradient through residual branches, in favour of skip paths (Wu et al., 2020)."""
+    """SGM: weakens the gradient through residual branches, in favour of skip paths (Wu et al., 2020).
+
+    The first block of each of a ResNet's stages is left alone.
+    """
 
     decay: float = 0.2
+    """The paper's gamma."""
 
     def applied(self, surrogate: FastModel, at: Pass) -> AbstractContextManager[object]:
         def weaken(values: Tensor, site: Site) -> Tensor:
@@ -47,24 +51,20 @@ class SkipGradient(BlockEdit):
 
 @dataclass(frozen=True)
 class SmoothBackward(Edit):
-    """BPA: SiLU's derivative for later activations, and a soft one for max pooling (Wang et al., 2023)."""
+    """BPA: SiLU's derivative for later activations, and a soft one for max pooling (Wang et al., 2023).
 
-    start: float = 0.5
+    Ours also smooths GELUs, and its pooling gives the padding no share.
+    """
+
+    start: float = within("[0, 1]", 0.5)
     """The share of the activations, from the input on, that keep their own derivative."""
-    width: float = 1.0
+    width: float = within("(0, inf)", 1.0)
     """How far the smoothed derivative is spread out."""
     pooling: bool = True
 
-    def __post_init__(self) -> None:
-        require(0 <= self.start <= 1 and self.width > 0, "bpa needs a start in [0, 1], and a width above 0.")
-
-    def obstacle(self, surrogate: FastModel) -> str | None:
-        classifier = surrogate.classifier
-        return (
-            None
-            if classifier.anatomy.activations
-            else f"bpa needs ReLUs or GELUs, and {classifier.model.name} has none."
-        )
+    def obstacle(self, fast_model: FastModel) -> str | None:
+        has_activations = fast_model.classifier.anatomy.activations
+        return None if has_activations else f"bpa needs ReLUs or GELUs, and {fast_model.name} has none."
 
     def applied(self, surrogate: FastModel, at: Pass) -> AbstractContextManager[object]:
         return _Smoothing(self, self.start * surrogate.classifier.anatomy.activations)
@@ -73,17 +73,17 @@ class SmoothBackward(Edit):
 class _Smoothing(Interceptor):
     def __init__(self, edit: SmoothBackward, untouched: float) -> None:
         super().__init__()
-        self._edit, self._untouched = edit, untouched
+        self._edit = edit
+        self._untouched = untouched
 
     def intercept(self, func: Call, /, *args: Any, **kwargs: Any) -> Any:
         if activation := activation_of(func, args, kwargs):
             self._untouched -= 1
             if self._untouched <= -1 and args[0].requires_grad:
                 return _SmoothActivation.apply(args[0], activation, self._edit.width)
-        elif func is F.max_pool2d and self._edit.pooling and args[0].requires_grad:
-            window = _plain_window(*args, **kwargs)
-            if window is not None:
-                return _SoftPooling.apply(args[0], window)
+        is_soft_pooling = func is F.max_pool2d and self._edit.pooling and args[0].requires_grad
+        if is_soft_pooling and (window := _plain_window(*args, **kwargs)):
+            return _SoftPooling.apply(args[0], window)
         return func(*args, **kwargs)
 
 
@@ -119,7 +119,8 @@ class _SoftPooling(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        (values, largest), (size, stride, (top, left)) = ctx.saved_tensors, ctx.window
+        values, largest = ctx.saved_tensors
+        size, stride, (top, left) = ctx.window
         padded = F.pad(values, (left, left, top, top), value=-torch.inf)
         rows, columns = (
             [slice(start, start + (count - 1) * step + 1, step) for start in range(side)]
@@ -127,7 +128,8 @@ class _SoftPooling(torch.autograd.Function):
         )
         places = [(..., row, column) for row in rows for column in columns]
         weights = [(padded[place] - largest).mul_(_POOLING_SHARPNESS).exp_() for place in places]
-        shares, result = gradient / sum(weights[1:], weights[0]), torch.zeros_like(padded)
+        shares = gradient / sum(weights[1:], weights[0])
+        result = torch.zeros_like(padded)
         for place, weight in zip(places, weights, strict=True):
             result[place].addcmul_(weight, shares)
         return result[..., top : top + values.shape[2], left : left + values.shape[3]], None

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from epsball.attacks.edits.backward import BlockEdit
 from epsball.attacks.objective import Pass
+from epsball.core.grammar import within
 from epsball.models.blocks import Site
 from epsball.models.fast.model import FastModel
 from epsball.runtime.messages import require
@@ -26,25 +27,28 @@ _DEFAULTS = {
 
 @dataclass(frozen=True)
 class MaxwellsDemon(BlockEdit):
-    """Zeroes part of what enters each block while the gradient is taken. Nothing is rescaled."""
+    """Zeroes part of what enters each block while the gradient is taken (Lyu et al., 2024).
 
-    probability: float = 0.7
+    Nothing is rescaled. The paper's mask is used on Mixers only; elsewhere ours leaves the skip path alone.
+    """
+
+    probability: float = within("[0, 1]", 0.7)
     """The paper's P: the chance that a block is masked, drawn for each image and step."""
-    keep: float | None = None
+    keep: float | None = within("(0, 1]", None)
     """The paper's p: the share that a mask keeps. The default depends on the model's family."""
     site: str = "auto"
     """The block's whole "input" as in the paper, or the "values", "tokens" or "channels" that enter its branches."""
 
     def __post_init__(self) -> None:
-        sound = 0 <= self.probability <= 1 and (self.keep is None or 0 < self.keep <= 1)
-        require(sound, "ma's probability lies in [0, 1], and keep in (0, 1].")
+        super().__post_init__()
         require(self.site in ("auto", *_SITES), f"ma's site is auto or one of {', '.join(_SITES)}, not {self.site!r}.")
 
     def applied(self, surrogate: FastModel, at: Pass) -> AbstractContextManager[object]:
         blocks = surrogate.blocks
         unit, keep = _DEFAULTS[blocks.family]
-        unit, keep = unit if self.site == "auto" else self.site, self.keep or keep
-        keeps = torch.where(at.rng.at("gate").uniform(len(blocks.modules)) < self.probability, keep, 1.0)
+        unit = unit if self.site == "auto" else self.site
+        is_masked = at.rng.at("gate").uniform(len(blocks.modules)) < self.probability
+        keeps = torch.where(is_masked, self.keep or keep, 1.0)
 
         def masked(values: Tensor, site: Site) -> Tensor:
             require(len(values) == len(keeps), "ma needs a model whose blocks see each image once per pass.")

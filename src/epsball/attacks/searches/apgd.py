@@ -1,6 +1,6 @@
 """Auto-PGD (Croce and Hein, 2020): ascent that halves an image's step whenever its progress stalls."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
@@ -11,7 +11,9 @@ from epsball.attacks.problem import Problem
 from epsball.core.batch import overwrite, per_image
 
 _INERTIA = 0.25
+"""The paper's 1 - alpha."""
 _ENOUGH_RISES = 0.75
+"""The paper's rho."""
 
 
 @dataclass
@@ -31,14 +33,18 @@ class ApgdState(SearchState):
 
 @dataclass(frozen=True)
 class Apgd(Search[ApgdState]):
-    """Ascent with inertia, whose step is halved whenever progress stalls (Croce and Hein, 2020)."""
+    """Ascent with inertia, whose step is halved whenever progress stalls (Croce and Hein, 2020).
+
+    The random start and the first comparison of losses follow the authors' code.
+    """
 
     steps: int = 100
 
-    def steps_within(self, readings: int) -> int:
-        return readings - 1
+    def steps_within(self, evaluations: int) -> int:
+        return evaluations - 1
 
     def start(self, problem: Problem) -> Tensor:
+        """A random point on the edge of the ball."""
         noise = problem.threat.sample(problem.clean, problem.rng.at("start"))
         length = problem.threat.distance(noise, torch.zeros_like(noise)).clamp_min(1e-30)
         return problem.project(problem.clean + noise * per_image(problem.threat.eps / length))
@@ -68,15 +74,13 @@ class Apgd(Search[ApgdState]):
         moved = problem.project(here.addcmul(problem.threat.direction(state.gradient), per_image(state.step_size)))
         if index > 0:
             moved = problem.project(moved.lerp_(here, _INERTIA).add_(here - state.previous, alpha=_INERTIA))
-        reading = problem.gradient(moved, index)
-        better = reading.loss > state.best_loss
+        value = problem.gradient(moved, index)
+        better = value.loss > state.best_loss
         overwrite(state.best, moved, better)
-        overwrite(state.best_gradient, reading.gradient, better)
-        state.best_loss = reading.loss.where(better, state.best_loss)
-        state.rises += reading.loss > state.loss
-        state.previous, state.images, state.gradient = here, moved, reading.gradient
-        state.loss, state.margin = reading.loss, reading.margin
-        return state
+        overwrite(state.best_gradient, value.gradient, better)
+        state.best_loss = value.loss.where(better, state.best_loss)
+        state.rises += value.loss > state.loss
+        return replace(state, previous=here, images=moved, **vars(value))
 
     def result(self, state: ApgdState) -> Tensor:
         return state.best
@@ -95,7 +99,8 @@ class Apgd(Search[ApgdState]):
 def _checkpoints(steps: int) -> dict[int, int]:
     """The steps before which progress is judged, each with the number of steps since the one before."""
     window, shrink, shortest = (max(int(share * steps), 1) for share in (0.22, 0.03, 0.06))
-    checkpoints, at = {}, 0
+    checkpoints = {}
+    at = 0
     while (at := at + window) < steps:
         checkpoints[at] = window
         window = max(window - shrink, shortest)

@@ -2,74 +2,80 @@
 
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
-from epsball.attacks.driver import Outcome, Verifier, run
+from epsball.attacks.attack import Attack
+from epsball.attacks.driver import EarlyStop, Outcome, Verifier, run
 from epsball.attacks.objective import Objective
 from epsball.attacks.problem import Problem
 from epsball.attacks.searches.apgd import Apgd
 from epsball.attacks.searches.ascent import Ascent, AscentState
-from epsball.core.batch import overwrite
-from epsball.runtime.progress import Advance, ignore
+from epsball.attacks.searches.compositions import PLAIN_MIM, composition_for
+from epsball.core.batch import put, rows_where, select
+from epsball.core.threats import Threat
+from epsball.models.fast.model import FastModel
+from epsball.runtime.messages import note
+from epsball.runtime.progress import Advance
 
-FEWEST_STEPS = 6
-"""With fewer, there is no room for a second plan, and `auto` is plain mim."""
+_FEWEST_STEPS = 6
+"""With fewer, there is no room for APGD, and `auto` is plain mim."""
+_CHECKS = 2
 
 
 @dataclass(frozen=True)
 class Auto(Ascent):
-    """Random views help transfer, but would make a robust source look safer than it is.
+    """Our own: the best composition for the source's family, with APGD for the images that it fails on.
 
-    So halfway, every image that does not yet fool the source spends its other passes on APGD. An image that fooled it
-    then, and no longer does at the end, goes back to that point.
+    Random views help transfer, but would make a robust source look safer than it is. So halfway, every image that
+    does not yet fool the source spends its other passes on APGD. An image that fooled it then, and no longer does at
+    the end, goes back to that point.
     """
 
     steps: int = 38
 
-    def steps_within(self, readings: int) -> int:
-        checked = (readings - 2) // self.readings
-        return checked if checked >= FEWEST_STEPS else min(readings // self.readings, FEWEST_STEPS - 1)
+    def steps_within(self, evaluations: int) -> int:
+        steps = super().steps_within(evaluations - _CHECKS)
+        return steps if steps >= _FEWEST_STEPS else min(super().steps_within(evaluations), _FEWEST_STEPS - 1)
 
-    def run(self, problem: Problem, verifier: Verifier, advance: Advance) -> Outcome:
-        if self.steps < FEWEST_STEPS:
+    def settled(self, attack: Attack, fast_model: FastModel, threat: Threat) -> Attack:
+        composition = composition_for(fast_model, threat)
+        composed = composition.joined_by(attack, self, fast_model).within_passes(fast_model)
+        if composed.search.steps < _FEWEST_STEPS:
+            composition = PLAIN_MIM
+            base, plus, modifiers = attack.name.partition("+")
+            renamed = replace(attack, name=f"{base} (ran as mim){plus}{modifiers}")
+            composed = composition.joined_by(renamed, self, fast_model).within_passes(fast_model)
+        note(f"On {fast_model.name}, auto is {composition}, wherever those parts fit.")
+        return composed
+
+    def run(
+        self, problem: Problem, verifier: Verifier, white_box: bool, early_stop: EarlyStop | None, advance: Advance
+    ) -> Outcome:
+        if self.steps < _FEWEST_STEPS or problem.is_trivial:
             return run(self, problem, advance=advance)
-        search = _Checked(**vars(self), verifier=verifier)
-        outcome = run(
-            search, problem, None, lambda step, _, best: best < 0 if step == search.halfway else None, advance
-        )
-        rows = (outcome.closest < 0).nonzero()[:, 0]
-        rest = replace(problem, objective=Objective(), count=outcome.count).take(rows)
-        second = run(Apgd(self.steps - search.halfway), rest, verifier, None, ignore)
-        outcome.images[rows], outcome.solved[rows] = second.images, second.solved
-        outcome.count.put(rows, second.count)
+        halfway = self.steps // 2
+
+        def ascend(state: AscentState, part: Problem, indices: range) -> tuple[AscentState, Tensor]:
+            """The state after these steps, and whether it fools the source."""
+            for index in indices:
+                state = self.step(state, part, index)
+                advance(len(part.clean) / self.steps)
+            part.count.queries.add_(len(part.fast_model.members))
+            return state, verifier(state.images, part)
+
+        state, fooled = ascend(self.init(problem), problem, range(halfway))
+        outcome = replace(Outcome.unchanged(problem), images=state.images)
+        outcome.closest.masked_fill_(fooled, 1)
+
+        if len(rows := rows_where(fooled)):
+            part = problem.take(rows)
+            state, still_fooled = ascend(select(state, rows), part, range(halfway, self.steps))
+            outcome.images[rows[still_fooled]] = state.images[still_fooled]
+            put(outcome.count, rows, part.count)
+
+        rows = rows_where(~fooled)
+        part = replace(problem, objective=Objective()).take(rows)
+        apgd = Apgd(self.steps - halfway)
+        second = run(apgd, part, verifier, advance=lambda amount: advance(amount * apgd.steps / self.steps))
+        put(outcome, rows, replace(second, closest=outcome.closest[rows]))
         return outcome
-
-
-@dataclass
-class _CheckedState(AscentState):
-    halfway: Tensor
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Checked(Ascent):
-    verifier: Verifier
-
-    @property
-    def halfway(self) -> int:
-        return self.steps // 2
-
-    def step(self, state: AscentState, problem: Problem, index: int) -> AscentState:
-        moved = super().step(state, problem, index)
-        if index + 1 == self.halfway:
-            margin = torch.where(self._fooled(moved.images, problem), 1, moved.margin)
-            return _CheckedState(moved.images, margin, moved.memories, moved.images)
-        if not isinstance(state, _CheckedState):
-            return moved
-        if index + 1 == self.steps:
-            overwrite(moved.images, state.halfway, ~self._fooled(moved.images, problem))
-        return _CheckedState(**vars(moved), halfway=state.halfway)
-
-    def _fooled(self, images: Tensor, problem: Problem) -> Tensor:
-        problem.count.queries.add_(len(problem.fast_model.members))
-        return self.verifier(images, problem)

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 from torch import Tensor
 
@@ -20,20 +19,21 @@ class JsmaState(SearchState):
 class Jsma(Search[JsmaState]):
     """Sends the two most salient untouched values to 0 or 1 at each step, or more where steps would run out.
 
-    On softmax outputs the other classes lose exactly what one class gains, so the paper's map over pairs is highest
-    at the two steepest values. Each is weighted by how far it can move, and may move either way.
+    On softmax outputs the other classes lose exactly what one class gains, so the map over pairs of Papernot et al.
+    (2016) is highest at the two steepest values. We weight each by how far it can move, and let it move either way.
     """
 
     steps: int = 200
 
-    norms: ClassVar[tuple[str, ...]] = ("l0",)
+    def fits(self, threat: Threat) -> bool:
+        return threat.norm == "l0"
 
     def suited_to(self, threat: Threat) -> "Jsma":
         return replace(self, steps=min(self.steps, max(math.ceil(threat.eps / 2), 1)))
 
     def init(self, problem: Problem) -> JsmaState:
-        reading = problem.gradient(problem.clean, "first")
-        return JsmaState(problem.clean, reading.margin, reading.gradient)
+        value = problem.gradient(problem.clean, "first")
+        return JsmaState(problem.clean, value.margin, value.gradient)
 
     def step(self, state: JsmaState, problem: Problem, index: int) -> JsmaState:
         images, gradient = state.images.flatten(1), state.gradient.flatten(1)
@@ -44,5 +44,5 @@ class Jsma(Search[JsmaState]):
         best, chosen = saliency.topk(count)
         values = extreme.gather(1, chosen).where(best > 0, images.gather(1, chosen))
         changed = images.scatter(1, chosen, values).view_as(problem.clean)
-        reading = problem.gradient(changed, index)
-        return JsmaState(changed, reading.margin, reading.gradient)
+        value = problem.gradient(changed, index)
+        return JsmaState(changed, value.margin, value.gradient)

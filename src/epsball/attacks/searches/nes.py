@@ -1,35 +1,34 @@
 """Natural evolution strategies (Ilyas et al., 2018): ascent on a gradient estimated from scores alone."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from epsball.attacks.problem import Problem
-from epsball.attacks.rules import Momentum, Rule
+from epsball.attacks.rules import Rule
+from epsball.attacks.rules.momentum import Momentum
 from epsball.attacks.searches.ascent import Ascent, AscentState
-from epsball.models.capabilities import Access
-from epsball.runtime.messages import require
+from epsball.core.batch import per_image
+from epsball.core.grammar import within
 
 
 @dataclass(frozen=True)
 class Nes(Ascent):
-    """A step costs two queries for each of `pairs` opposite directions, and one to see where it led."""
+    """Estimates the gradient from antithetic pairs of Gaussian probes (Ilyas et al., 2018).
+
+    A step costs two queries for each pair, and one to see where it led. Ours has momentum and a wide spread, and as
+    a base it takes the margin loss.
+    """
 
     steps: int = 100
     rules: tuple[Rule, ...] = (Momentum(0.9),)
-    pairs: int = 25
-    sigma: float = 0.01
+    pairs: int = within("[1, inf)", 25)
+    sigma: float = within("(0, inf)", 0.01)
     """The spread of the probes. It is wide enough to get through a model's 8-bit rounding."""
 
-    needs: ClassVar[Access] = "scores"
-    needs_exact_scores: ClassVar[bool] = True
-    stops_early: ClassVar[bool] = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.pairs >= 1 and self.sigma > 0, "nes needs at least 1 pair, and a sigma above 0.")
+    needs = "scores"
+    stops_early = True
 
     @property
     def readings(self) -> int:
@@ -40,13 +39,11 @@ class Nes(Ascent):
         state.margin = problem.query(state.images, index).margin
         return state
 
-    def slope(self, images: Tensor, problem: Problem, index: int) -> Tensor:
+    def gradient(self, images: Tensor, problem: Problem, index: int) -> Tensor:
         estimate = torch.zeros_like(images)
         for pair in range(self.pairs):
             probe = problem.rng.at("probe", index, pair).normal(*images.shape[1:]).to(images.dtype)
-            ahead, behind = (
-                problem.query(images.add(probe, alpha=way * self.sigma).clamp_(0, 1), index, pair).loss
-                for way in (1, -1)
-            )
-            estimate.addcmul_(probe, (ahead - behind).view(-1, 1, 1, 1))
+            ahead = problem.query(images.add(probe, alpha=self.sigma).clamp_(0, 1), index, pair)
+            behind = problem.query(images.add(probe, alpha=-self.sigma).clamp_(0, 1), index, pair)
+            estimate.addcmul_(probe, per_image(ahead.loss - behind.loss))
         return estimate

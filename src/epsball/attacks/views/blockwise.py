@@ -2,27 +2,29 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from epsball.attacks.objective import Pass, View
 from epsball.attacks.views.resampling import centres, low_pass_matrix, resample, turned, warp
+from epsball.core.grammar import within
 from epsball.core.rng import Rng
 from epsball.runtime.messages import require
 
 
 @dataclass(frozen=True, kw_only=True)
 class BlockShuffle(View):
-    """BSR: cuts the image into strips and blocks, then shuffles and rotates them (Wang et al., 2024)."""
+    """BSR: cuts the image into strips and blocks, then shuffles and rotates them (Wang et al., 2024).
+
+    Each image has its own draw, where the authors make one for a batch.
+    """
 
     copies: int = 20
-    blocks: int = 3
+    blocks: int = within("[1, 32]", 3)
     """Along each side."""
     degrees: float = 24.0
-
-    def __post_init__(self) -> None:
-        require(1 <= self.blocks <= 32, f"bsr takes 1 to 32 blocks, not {self.blocks}.")
 
     def __call__(self, images: Tensor, at: Pass) -> Tensor:
         rows, columns = (pixels.flatten() for pixels in centres(images))
@@ -34,10 +36,10 @@ class BlockShuffle(View):
     def _strips(self, rows: Tensor, columns: Tensor, rng: Rng) -> tuple[Tensor, Tensor]:
         """Sources for shuffled strips of rows, each rotated in its own frame and then shuffled along its length."""
         strip, row, top, height = _shuffled(rows, rng.at("strips"), self.blocks, 1)
-        strip, row, top, height = strip[:, 0], row[:, 0, :, None], top[:, 0, :, None], height[:, 0, :, None]
+        row, top, height = row.mT, top.mT, height.mT
         column = _shuffled(columns, rng.at("blocks"), self.blocks, self.blocks)[1]
-        column = column[torch.arange(len(strip), device=strip.device)[:, None], strip]
-        degrees = rng.at("turn").centred(self.blocks).to(rows.dtype).gather(1, strip)[..., None] * self.degrees
+        column = column[torch.arange(len(strip), device=strip.device)[:, None], strip[:, 0]]
+        degrees = rng.at("turn").centred(self.blocks).to(rows.dtype).gather(1, strip[:, 0])[..., None] * self.degrees
         row, column = turned(row - top - height / 2, column - len(columns) / 2, degrees)
         return row + (top + height / 2), (column + len(columns) / 2).masked_fill_(row.abs() > height / 2, -9)
 
@@ -56,17 +58,18 @@ def _shuffled(pixels: Tensor, rng: Rng, pieces: int, times: int) -> tuple[Tensor
 
 @dataclass(frozen=True, kw_only=True)
 class StructureInvariance(View):
-    """SIA: gives each block of a random grid one of ten changes (Wang et al., 2023)."""
+    """SIA: gives each block of a random grid one of ten changes (Wang et al., 2023).
+
+    Our low-pass filter keeps 60% of the frequencies of the whole image, not of the block.
+    """
 
     copies: int = 20
-    blocks: int = 3
+    blocks: int = within("[1, 32]", 3)
     """Along each side."""
 
-    def __post_init__(self) -> None:
-        require(1 <= self.blocks <= 32, f"sia takes 1 to 32 blocks, not {self.blocks}.")
-
     def __call__(self, images: Tensor, at: Pass) -> Tensor:
-        rng, (height, width) = at.rng, images.shape[-2:]
+        rng = at.rng
+        height, width = images.shape[-2:]
         down, row, top, tall = (part[:, :, None] for part in self._cut(height, rng.at("rows"), images.dtype))
         across, column, left, wide = (part[:, None] for part in self._cut(width, rng.at("columns"), images.dtype))
         block = (down * self.blocks + across).flatten(1)
@@ -101,17 +104,28 @@ class StructureInvariance(View):
         return block, pixels - start, start, edges.gather(1, block + 1) - start
 
 
-_ANGLES = (5, -5, 15, -15, 45, -45, 90, -90, 180)
-# Mirror down, mirror across, roll down, roll across, degrees, divisor of brightness, and most shrinking.
+class _Operator(NamedTuple):
+    """Its defaults change nothing."""
+
+    degrees: float = 0
+    most_shrinking: float = 1
+    divisor: float = 1
+    """Of the brightness."""
+    mirror_down: float = 1
+    mirror_across: float = 1
+    roll_down: float = 0
+    roll_across: float = 0
+
+
 _OPERATORS = (
-    (1, 1, 0, 0, 0, 1, 1),
-    (-1, 1, 0, 0, 0, 1, 1),
-    (1, -1, 0, 0, 0, 1, 1),
-    (1, 1, 1, 0, 0, 1, 1),
-    (1, 1, 0, 1, 0, 1, 1),
-    *((1, 1, 0, 0, degrees, 1, 1) for degrees in _ANGLES),
-    *((1, 1, 0, 0, 0, divisor, 1) for divisor in range(2, 9)),
-    *((1, 1, 0, 0, 0, 1, tenths / 10) for tenths in range(11, 30, 2)),
+    _Operator(),
+    _Operator(mirror_down=-1),
+    _Operator(mirror_across=-1),
+    _Operator(roll_down=1),
+    _Operator(roll_across=1),
+    *(_Operator(degrees=degrees) for degrees in (5, -5, 15, -15, 45, -45, 90, -90, 180)),
+    *(_Operator(divisor=divisor) for divisor in range(2, 9)),
+    *(_Operator(most_shrinking=tenths / 10) for tenths in range(11, 30, 2)),
 )
 
 
@@ -122,7 +136,10 @@ def _operators(device: torch.device, dtype: torch.dtype) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class RandomOperators(View):
-    """OPS: noise, then a random chain of mirrors, rolls, turns, dimming and shrinking (Guo et al., 2025)."""
+    """OPS: noise, then a random chain of mirrors, rolls, turns, dimming and shrinking (Guo et al., 2025).
+
+    We resample once for the whole chain, draw fresh noise for each pass, and take 20 copies in place of hundreds.
+    """
 
     copies: int = 20
     fewest: int = 2
@@ -135,25 +152,38 @@ class RandomOperators(View):
         require(0 <= self.fewest <= self.most <= 32, "ops needs 0 <= fewest <= most <= 32.")
 
     def __call__(self, images: Tensor, at: Pass) -> Tensor:
-        rng, sides = at.rng, images.shape[-2:]
-        radius = (1 + rng.at("radius").integers(6, 1, 1, 1)) * (self.radius * at.radius / 6)
-        noisy = torch.addcmul(images, rng.at("noise").centred(*images.shape[1:]).to(images.dtype), radius.to(images))
-        links = self.fewest + rng.at("links").integers(self.most - self.fewest + 1, 1)
-        chosen = rng.at("chain").integers(len(_OPERATORS), self.most) * (
-            torch.arange(self.most, device=links.device) < links
-        )
-        chain, draws = (
-            _operators(images.device, images.dtype)[chosen],
-            rng.at("draws").uniform(self.most, 3).to(images.dtype),
-        )
-        places = [place - side / 2 for place, side in zip(centres(images), sides, strict=True)]
+        # Perturbation sampling: uniform noise of one of six radii.
+        radius = (1 + at.rng.at("radius").integers(6, 1, 1, 1)) * (self.radius * at.radius / 6)
+        noise = at.rng.at("noise").centred(*images.shape[1:]).to(images.dtype)
+        noisy = torch.addcmul(images, noise, radius.to(images))
+
+        # Operator sampling: each pixel is followed back through the chain, measured from the image's centre.
+        height, width = images.shape[-2:]
+        rows, columns = centres(images)
+        rows, columns = rows - height / 2, columns - width / 2
         gain = images.new_ones(1, 1, 1)
-        for link in range(self.most):
-            *moves, degrees, divisor, most = chain[:, link, :, None, None].unbind(1)
-            size, *offsets = draws[:, link, :, None, None].unbind(1)
-            zoom, places, gain = (1 + size * (most - 1)) / most, list(turned(*places, degrees)), gain / divisor  # type: ignore[call-arg]
-            for axis, (side, offset) in enumerate(zip(sides, offsets, strict=True)):
-                place = (places[axis] - (offset - 0.5) * (1 - zoom) * side) * (moves[axis] / zoom)
-                gain = gain * (place.abs() <= side / 2)
-                places[axis] = (place + (side / 2 + (moves[2 + axis] * offset * side).floor())) % side - side / 2
-        return warp(noisy, places[0] + sides[0] / 2, places[1] + sides[1] / 2) * gain[:, None]
+        for operator, (size, down, across) in self._chain(images, at.rng):
+            rows, columns = turned(rows, columns, operator.degrees)
+            zoom = (1 + size * (operator.most_shrinking - 1)) / operator.most_shrinking
+            rows, has_row = _source(rows, height, zoom, down, operator.mirror_down, operator.roll_down)
+            columns, has_column = _source(columns, width, zoom, across, operator.mirror_across, operator.roll_across)
+            gain = gain / operator.divisor * has_row * has_column
+        return warp(noisy, rows + height / 2, columns + width / 2) * gain[:, None]
+
+    def _chain(self, images: Tensor, rng: Rng) -> list[tuple[Any, Tensor]]:
+        """For each link, an operator and three uniform draws, all as [N, 1, 1]. Short chains end in the identity."""
+        length = self.fewest + rng.at("links").integers(self.most - self.fewest + 1, 1)
+        is_used = torch.arange(self.most, device=length.device) < length
+        chosen = rng.at("chain").integers(len(_OPERATORS), self.most) * is_used
+        operators = _operators(images.device, images.dtype)[chosen].permute(1, 2, 0)[..., None, None]
+        draws = rng.at("draws").uniform(self.most, 3).to(images.dtype).permute(1, 2, 0)[..., None, None]
+        return list(zip(map(_Operator._make, operators), draws, strict=True))
+
+
+def _source(
+    places: Tensor, side: int, zoom: Tensor, offset: Tensor, mirror: Tensor, roll: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Where places on one axis lay before a roll, a mirror and a zoom, and whether that is inside the image."""
+    places = (places - (offset - 0.5) * (1 - zoom) * side) * (mirror / zoom)
+    rolled = (places + (side / 2 + (roll * offset * side).floor())) % side - side / 2
+    return rolled, places.abs() <= side / 2

@@ -2,26 +2,26 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from epsball.attacks.objective import Pass, View
 from epsball.attacks.views.resampling import centres, resample, shrink_matrix, tent_matrix, turned, warp
+from epsball.core.grammar import within
 from epsball.core.rng import Rng
 from epsball.runtime.messages import require
 
 
 @dataclass(frozen=True)
 class DiverseInputs(View):
-    """Shrinks the image and pads it back at a random place (Xie et al., 2019)."""
+    """Shrinks the image and pads it back at a random place (Xie et al., 2019).
 
-    probability: float = 0.5
-    smallest: float = 0.9
+    Unlike in the paper, the size is kept, and each image has its own draw.
+    """
 
-    def __post_init__(self) -> None:
-        require(0 <= self.probability <= 1 and 0 < self.smallest <= 1, "di's probability and smallest lie in (0, 1].")
+    probability: float = within("[0, 1]", 0.5)
+    smallest: float = within("(0, 1]", 0.9)
 
     def __call__(self, images: Tensor, at: Pass) -> Tensor:
         return self.shrunk(images, at.rng, self.smallest)
@@ -29,8 +29,8 @@ class DiverseInputs(View):
     def shrunk(self, images: Tensor, rng: Rng, smallest: float | Tensor) -> Tensor:
         height, width = images.shape[-2:]
         rows, columns, top, left = self.draw(height, width, rng, smallest)
-        down, across = shrink_matrix(height, rows, top, images.dtype), shrink_matrix(width, columns, left, images.dtype)
-        return resample(images, down, across)
+        down = shrink_matrix(height, rows, top, images.dtype)
+        return resample(images, down, shrink_matrix(width, columns, left, images.dtype))
 
     def draw(self, height: int, width: int, rng: Rng, smallest: float | Tensor) -> tuple[Tensor, ...]:
         """Each image's new height and width, and its top and left margins."""
@@ -43,16 +43,16 @@ class DiverseInputs(View):
 
 @dataclass(frozen=True, kw_only=True)
 class DiversityEnsemble(View):
-    """Averages the logits of copies that may shrink further and further (Zou et al., 2020)."""
+    """Averages the logits of copies that may shrink further and further (Zou et al., 2020).
+
+    Each copy is resized once.
+    """
 
     copies: int = 5
-    largest: float = 1.66
+    largest: float = within("[1, inf)", 1.66)
     """The most that the last copy's side is divided by."""
 
-    fuses_logits: ClassVar[bool] = True
-
-    def __post_init__(self) -> None:
-        require(self.largest >= 1, f"dem's largest must be at least 1, not {self.largest}.")
+    fuses_logits = True
 
     def __call__(self, images: Tensor, at: Pass) -> Tensor:
         return DiverseInputs(1).shrunk(images, at.rng, 1 / (1 + (self.largest - 1) * (at.copy + 1) / self.copies))
@@ -60,7 +60,10 @@ class DiversityEnsemble(View):
 
 @dataclass(frozen=True)
 class Zoom(View):
-    """Zooms in or out on a random place, with some stretch, blur and mirroring."""
+    """Zooms in or out on a random place, with some stretch, blur and mirroring.
+
+    It is our own: one antialiased resampling.
+    """
 
     smallest: float = 0.6
     largest: float = 1.6
@@ -78,10 +81,12 @@ class Zoom(View):
 
     def __call__(self, images: Tensor, at: Pass) -> Tensor:
         size, blur, mirror = at.rng.uniform(3).to(images.dtype).unbind(1)
-        zoom, blur = self.smallest * (self.largest / self.smallest) ** size, self.blur**blur
+        zoom = self.smallest * (self.largest / self.smallest) ** size
+        blur = self.blur**blur
         mirrored = (mirror < 0.5) & self.mirror
         down = self._matrix(images.shape[-2], zoom, blur, torch.zeros_like(mirrored), at.rng.at("down"))
-        return resample(images, down, self._matrix(images.shape[-1], zoom, blur, mirrored, at.rng.at("across")))
+        across = self._matrix(images.shape[-1], zoom, blur, mirrored, at.rng.at("across"))
+        return resample(images, down, across)
 
     def _matrix(self, length: int, zoom: Tensor, blur: Tensor, mirrored: Tensor, rng: Rng) -> Tensor:
         stretch, offset, waves, phase = rng.uniform(4, 1).to(zoom.dtype).unbind(1)
@@ -96,12 +101,16 @@ class Zoom(View):
 
 @dataclass(frozen=True)
 class Turn(View):
-    """Rotates the image by a random angle."""
+    """Rotates the image by a random angle.
+
+    It is our own.
+    """
 
     degrees: float = 20.0
 
     def __call__(self, images: Tensor, at: Pass) -> Tensor:
-        (rows, columns), (height, width) = centres(images), images.shape[-2:]
+        height, width = images.shape[-2:]
+        rows, columns = centres(images)
         degrees = (2 * at.rng.uniform(1, 1).to(images.dtype) - 1) * self.degrees
         rows, columns = turned(rows - height / 2, columns - width / 2, degrees)
         return warp(images, rows + height / 2, columns + width / 2)

@@ -1,14 +1,15 @@
 """Views that change values and leave every pixel in its place."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from epsball.attacks.objective import Pass, View
+from epsball.attacks.objective import JobData, Pass, View
 from epsball.core.batch import per_image
-from epsball.runtime.messages import EpsballError, require
+from epsball.core.grammar import within
+from epsball.runtime.messages import EpsballError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,12 +24,18 @@ class ScaleInvariance(View):
 
 @dataclass(frozen=True, kw_only=True)
 class Admix(View):
-    """Adds a little of an image of another class (Wang et al., 2021)."""
+    """Adds a little of an image of another class (Wang et al., 2021).
+
+    The other images come from all over a job's data, not from the batch, so that batches make no difference.
+    """
 
     copies: int = 3
     portion: float = 0.2
     others: tuple[Tensor, Tensor] | None = field(default=None, repr=False)
-    """Images and their labels. A job takes some from all over its data, so that batches make no difference."""
+    """Images and their labels."""
+
+    def fitted(self, data: JobData) -> "Admix":
+        return replace(self, others=self.others or data.examples())
 
     def __call__(self, images: Tensor, at: Pass) -> Tensor:
         if self.others is None:
@@ -42,14 +49,9 @@ class Admix(View):
 class PatchOut(View):
     """Shows the perturbation on a random share of the patches only (Wei et al., 2022)."""
 
-    keep: float = 130 / 196
-    patches: int = 14
+    keep: float = within("(0, 1]", 130 / 196)
+    patches: int = within("[1, 1024]", 14)
     """Along each side."""
-
-    def __post_init__(self) -> None:
-        require(
-            0 < self.keep <= 1 and 1 <= self.patches <= 1024, "patchout needs keep in (0, 1] and 1 to 1024 patches."
-        )
 
     def __call__(self, images: Tensor, at: Pass) -> Tensor:
         kept = at.rng.uniform(self.patches**2).argsort() < max(round(self.keep * self.patches**2), 1)
@@ -59,12 +61,12 @@ class PatchOut(View):
 
 @dataclass(frozen=True)
 class Fade(View):
-    """Shows the perturbation at a random strength, as a less sensitive model would feel it."""
+    """Shows the perturbation at a random strength, as a less sensitive model would feel it.
 
-    least: float = 0.5
+    It is our own. The gradient is not scaled with the perturbation.
+    """
 
-    def __post_init__(self) -> None:
-        require(0 <= self.least <= 1, f"fade's least lies in [0, 1], not {self.least}.")
+    least: float = within("[0, 1]", 0.5)
 
     def __call__(self, images: Tensor, at: Pass) -> Tensor:
         hidden = (1 - self.least) * at.rng.uniform(1, 1, 1).to(images.dtype)
@@ -73,7 +75,10 @@ class Fade(View):
 
 @dataclass(frozen=True)
 class Noise(View):
-    """Adds uniform noise."""
+    """Adds uniform noise.
+
+    It is our own, and part of `auto`.
+    """
 
     radius: float = 1.5
     """In units of eps."""
@@ -84,7 +89,10 @@ class Noise(View):
 
 @dataclass(frozen=True)
 class Colour(View):
-    """Changes contrast, brightness and tint at random."""
+    """Changes contrast, brightness and tint at random.
+
+    It is our own.
+    """
 
     strength: float = 0.3
 

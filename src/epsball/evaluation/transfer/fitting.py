@@ -2,18 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from epsball.attacks.attacker import Attacker
-from epsball.attacks.edits.exits import TokenRefinement
 from epsball.attacks.edits.heads import Heads
 from epsball.attacks.problem import Problem
-from epsball.attacks.searches.universal import Universal
-from epsball.attacks.views.photometric import Admix
-from epsball.core.batch import evenly_spread
+from epsball.core.batch import evenly_spread, select
 from epsball.core.hashing import digest
 from epsball.core.losses import Goal
 from epsball.core.rng import Rng
@@ -24,11 +21,11 @@ from epsball.models.fast.model import FastModel
 from epsball.models.model import Model
 from epsball.results.shards import ShardTable
 from epsball.runtime.distributed import process_group
-from epsball.runtime.messages import note, require, warn
+from epsball.runtime.messages import option, require, warn
 from epsball.runtime.progress import bar
 
 _SELF_FITTED_IMAGES = 256
-_UNIVERSAL_BATCH = _ADMIXED_IMAGES = 32
+_TRAINING_BATCH = _EXAMPLES = 32
 
 
 @dataclass
@@ -43,29 +40,15 @@ class Fitter:
     """The heads in use, which all of a source's attacks share."""
 
     def __call__(self, attacker: Attacker, aims: Tensor | None) -> Attacker:
+        """The objective is fitted first, since a search may need it to fit itself."""
         if not len(self.samples):
             return attacker
-        attack = attacker.attack
-        if isinstance(exits := attack.objective.exits, TokenRefinement):
-            given, members = exits.heads or self.given_heads, attacker.fast_model.members
-            heads = tuple(self._heads_for(one, given, attacker.seed).to(one.classifier.device) for one in members)
-            attack = replace(attack, objective=replace(attack.objective, exits=replace(exits, heads=heads)))
-        views = tuple(
-            replace(view, others=self._others) if isinstance(view, Admix) and view.others is None else view
-            for view in attack.objective.views
-        )
-        attack = replace(attack, objective=replace(attack.objective, views=views))
-        if isinstance(search := attack.search, Universal) and search.perturbation is None:
-            note("The universal perturbation is fitted on the images that it is scored on.")
-            attack = replace(attack, search=self._universal(search, replace(attacker, attack=attack), aims))
-        return replace(attacker, attack=attack)
+        objective = attacker.attack.objective.fitted(_JobData(self, attacker, aims))
+        attacker = replace(attacker, attack=replace(attacker.attack, objective=objective))
+        search = attacker.attack.search.fitted(_JobData(self, attacker, aims))
+        return replace(attacker, attack=replace(attacker.attack, search=search))
 
-    @cached_property
-    def _others(self) -> tuple[Tensor, Tensor]:
-        positions = evenly_spread(len(self.samples), _ADMIXED_IMAGES)
-        return self.samples.images(positions), self.labels[positions].to(self.samples.classifier.device)
-
-    def _heads_for(self, fast_model: FastModel, given: Sequence[Heads], seed: int) -> Heads:
+    def heads_for(self, fast_model: FastModel, given: Sequence[Heads], seed: int) -> Heads:
         source = fast_model.classifier.model
         if given:
             fingerprint = self.cache.identity(fast_model.classifier).weights
@@ -75,41 +58,49 @@ class Fitter:
         if source not in self.heads:
             warn(
                 f"No heads were given for tr, so they were fitted to the output of {source.name} on the images under "
-                "attack. For figures to publish, run fit-heads on other images and give --heads."
+                f"attack. For figures to publish, run fit-heads on other images and give {option('heads')}."
             )
             table = self.cache.table("heads", fast_model.classifier, fast_model.dtype, seed)
+            fit = partial(fit_heads, fast_model, self.samples, seed, to_labels=False, most=_SELF_FITTED_IMAGES)
+            self.heads[source] = Heads.from_tensor(self.once(table, lambda: fit().to_tensor()))
+        return self.heads[source].to(fast_model.classifier.device)
 
-            def fit() -> Tensor:
-                return fit_heads(fast_model, self.samples, seed, to_labels=False, most=_SELF_FITTED_IMAGES).to_tensor()
-
-            self.heads[source] = Heads.from_tensor(self._once(table, fit))
-        return self.heads[source]
-
-    def _universal(self, search: Universal, attacker: Attacker, aims: Tensor | None) -> Universal:
-        def fit() -> Tensor:
-            perturbation = search.fitted(self._batches(attacker, aims)).perturbation
-            assert perturbation is not None
-            return perturbation
-
-        fitted = self._once(self.cache.table_for("universal", attacker), fit, self.labels, aims)
-        return replace(search, perturbation=fitted.to(attacker.fast_model.classifier.device))
-
-    def _once(self, table: ShardTable, fit: Callable[[], Tensor], *inputs: object) -> Tensor:
-        """The leader fits, so that every process has the very same values."""
+    def once(self, table: ShardTable, fit: Callable[[], Tensor], *inputs: object) -> Tensor:
+        """The main process fits, so that every process has the very same values."""
         key = digest(self.hashes, self.samples.data.rows, *inputs)
         return process_group().on_main(lambda: table.once(key, fit))
 
-    def _batches(self, attacker: Attacker, aims: Tensor | None) -> Iterator[Problem]:
-        samples, classifier, steps = (
-            self.samples.remembering(),
-            attacker.fast_model.classifier,
-            attacker.attack.search.steps,
-        )
-        rng = Rng.seeded(attacker.seed, samples.ids(torch.arange(len(samples))))
-        with bar("Fitting a universal perturbation", steps, shared=False) as advance:
+
+@dataclass(frozen=True)
+class _JobData:
+    """The `JobData` that the parts of one attack are given."""
+
+    fitter: Fitter
+    attacker: Attacker
+    aims: Tensor | None
+
+    def examples(self) -> tuple[Tensor, Tensor]:
+        samples = self.fitter.samples
+        positions = evenly_spread(len(samples), _EXAMPLES)
+        return samples.images(positions), self.fitter.labels[positions].to(samples.classifier.device)
+
+    def heads(self, own: Sequence[Heads]) -> tuple[Heads, ...]:
+        given = own or self.fitter.given_heads
+        return tuple(self.fitter.heads_for(one, given, self.attacker.seed) for one in self.attacker.fast_model.members)
+
+    def trained(self, kind: str, train: Callable[[Iterator[Problem]], Tensor]) -> Tensor:
+        table = self.fitter.cache.table_for(kind, self.attacker)
+        result = self.fitter.once(table, lambda: train(self._batches(kind)), self.fitter.labels, self.aims)
+        return result.to(self.attacker.fast_model.classifier.device)
+
+    def _batches(self, kind: str) -> Iterator[Problem]:
+        samples = self.fitter.samples.remembering()
+        steps = self.attacker.attack.search.steps
+        rng = Rng.seeded(self.attacker.seed, samples.ids(torch.arange(len(samples))))
+        with bar(f"Fitting a {kind} perturbation", steps, shared=False) as advance:
             for step in range(steps):
-                positions = rng.at("batch", step).uniform().argsort()[:_UNIVERSAL_BATCH]
-                clean = classifier.place(samples.images(positions))
-                goal = Goal(self.labels[positions], None if aims is None else aims[positions]).to(clean.device)
-                yield attacker.problem(clean, goal, samples.ids(positions))
+                positions = rng.at("batch", step).uniform().argsort()[:_TRAINING_BATCH]
+                clean = self.attacker.fast_model.classifier.place(samples.images(positions))
+                goal = select(Goal(self.fitter.labels, self.aims), positions).to(clean.device)
+                yield self.attacker.problem(clean, goal, samples.ids(positions))
                 advance(1)

@@ -18,7 +18,10 @@ from epsball.runtime.progress import bar
 _MOST_IMAGES = 20_000
 _FEWEST_VIEWS = 1024
 _MOST_VIEWS_PER_IMAGE = 16
-_EPOCHS, _FEWEST_UPDATES, _BATCH, _LEARNING_RATE = 10, 100, 256, 0.01
+_EPOCHS = 10
+_FEWEST_UPDATES = 100
+_BATCH = 256
+_LEARNING_RATE = 0.01
 
 
 def fit_heads(
@@ -35,13 +38,14 @@ def fit_heads(
             images = samples.images(batch)
             rng = Rng.seeded(seed, samples.ids(batch).to(images.device))
             for view in range(views):
-                logits, pooled = read_blocks(
-                    fast_model, _crop_and_flip(images, rng.at("heads", view)) if view else images
-                )
+                seen = _crop_and_flip(images, rng.at("heads", view)) if view else images
+                logits, pooled = read_blocks(fast_model, seen)
                 assert pooled is not None
                 features.append(pooled[:-1])
-                labelled = to_labels and samples.labels is not None
-                wanted.append(logits[-1].softmax(1) if not labelled else _one_hot(samples, batch, logits))
+                if to_labels and samples.labels is not None:
+                    wanted.append(F.one_hot(samples.labels[batch], logits.shape[-1]).to(logits))
+                else:
+                    wanted.append(logits[-1].softmax(1))
                 advance(len(batch))
     model = fast_model.classifier.model
     about = {
@@ -53,11 +57,6 @@ def fit_heads(
         "seed": seed,
     }
     return Heads(*_regress(torch.cat(features, 1), torch.cat(wanted), seed), about)
-
-
-def _one_hot(samples: Samples, positions: Tensor, like: Tensor) -> Tensor:
-    assert samples.labels is not None
-    return F.one_hot(samples.labels[positions], like.shape[-1]).to(like)
 
 
 def _crop_and_flip(images: Tensor, rng: Rng) -> Tensor:
@@ -82,7 +81,8 @@ def _regress(features: Tensor, wanted: Tensor, seed: int) -> tuple[Tensor, Tenso
     spread = features.std(1, keepdim=True, correction=0)
     spread = spread + 0.1 * spread.mean(2, keepdim=True) + 1e-6  # so that near-constant features are not blown up
     features = features.sub_(centre).div_(spread)
-    weight, bias = features.new_zeros(blocks, width, wanted.shape[1]), features.new_zeros(blocks, 1, wanted.shape[1])
+    weight = features.new_zeros(blocks, width, wanted.shape[1])
+    bias = features.new_zeros(blocks, 1, wanted.shape[1])
     optimiser = torch.optim.Adam([weight, bias], fused=True)
     updates = max(_EPOCHS * count // _BATCH, _FEWEST_UPDATES)
     draws = Rng.seeded(seed, torch.arange(updates, device=features.device)).integers(count, _BATCH)
