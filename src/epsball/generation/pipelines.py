@@ -32,27 +32,30 @@ def load(name: str) -> Any:
         raise Unavailable(f"Could not load the diffusion model {name!r}: {first_line(error)}") from error
     unconditional = isinstance(pipeline.unet, diffusers.UNet2DModel) and pipeline.unet.class_embedding is None
     require(unconditional, f"{refusal}: it needs a class or a prompt.")
-    if obstacle := _obstacle(pipeline):
-        raise EpsballError(f"{refusal}: {obstacle}.")
+    _require_ddpm(pipeline, refusal)
     return pipeline
 
 
-def _obstacle(pipeline: Any) -> str | None:
+def _require_ddpm(pipeline: Any, refusal: str) -> None:
     unet = pipeline.unet.config
     scheduler = pipeline.scheduler
     prediction = scheduler.config.get("prediction_type", "epsilon")
     channels = pipeline.vqvae.config.out_channels if hasattr(pipeline, "vqvae") else unet.in_channels
-    if not hasattr(scheduler, "alphas_cumprod") or scheduler.config.get("use_flow_sigmas"):
-        return f"its {type(scheduler).__name__} adds noise in another way"
-    if prediction not in _PREDICTIONS:
-        return f"its prediction_type is {prediction!r}"
-    if unet.time_embedding_type == "fourier":
-        return "its network takes a noise level in place of a time step, as score models do"
-    if unet.out_channels not in (unet.in_channels, 2 * unet.in_channels):
-        return f"its network maps {unet.in_channels} channels to {unet.out_channels}"
-    if channels not in (1, 3):
-        return f"it makes {channels} channels, and pictures have 1 or 3"
-    return None if unet.sample_size else "its config has no sample_size"
+    require(
+        hasattr(scheduler, "alphas_cumprod") and not scheduler.config.get("use_flow_sigmas"),
+        f"{refusal}: its {type(scheduler).__name__} adds noise in another way.",
+    )
+    require(prediction in _PREDICTIONS, f"{refusal}: its prediction_type is {prediction!r}.")
+    require(
+        unet.time_embedding_type != "fourier",
+        f"{refusal}: its network takes a noise level in place of a time step, as score models do.",
+    )
+    require(
+        unet.out_channels in (unet.in_channels, 2 * unet.in_channels),
+        f"{refusal}: its network maps {unet.in_channels} channels to {unet.out_channels}.",
+    )
+    require(channels in (1, 3), f"{refusal}: it makes {channels} channels, and pictures have 1 or 3.")
+    require(bool(unet.sample_size), f"{refusal}: its config has no sample_size.")
 
 
 def scheduler_for(pipeline: Any, kind: str, options: dict[str, Any]) -> Any:

@@ -37,8 +37,9 @@ class Report:
 
     def doubts(self) -> list[str]:
         """Why the figures cannot be taken at face value. They stand right beside them."""
-        if self.summary.get("doubts") or self.summary.get("labelled", True):
-            return list(self.summary.get("doubts") or ())
+        stored = list(self.summary.get("doubts") or ())
+        if stored or self.summary.get("labelled", True):
+            return stored
         return [f"There are no true labels. Each image's label is what {self.labeller()} predicts for it when clean."]
 
     def labeller(self) -> str:

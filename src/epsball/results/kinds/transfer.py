@@ -69,6 +69,7 @@ class TransferReport(FoolingReport):
 
     @classmethod
     def reserve_rows(cls, table: ResultTable, labels: Labels, cell: Summary, absence: str) -> list[Labels]:
+        table.is_heat_map = True
         rows = [
             (*labels, source, _attack_label(attack)) for source, attack in product(cell["sources"], cell["attacks"])
         ]

@@ -68,7 +68,7 @@ class Entry:
         if self.value is None or (self.is_difference and not self.intervals):
             return None
         if self.is_difference:
-            return fmean(one[0] for one in self.intervals), fmean(one[1] for one in self.intervals)
+            return fmean(low for low, _ in self.intervals), fmean(high for _, high in self.intervals)
         return wilson(round(self.value * min(self.images)), min(self.images))
 
     def add(self, measurement: Measurement) -> None:
@@ -101,6 +101,7 @@ class ResultTable:
     row_warnings: dict[Labels, list[str]] = field(default_factory=dict)
     source: str | None = None
     """Of the published figures."""
+    is_heat_map: bool = False
     counted_images: list[str] = field(default_factory=list)
     """Clauses for the caption that say which images count."""
 
@@ -147,15 +148,13 @@ class ResultTable:
         return f"{in_words(self.all_conditions())}, {count} images"
 
     def caption(self) -> str:
+        published = f" Published figures, in square brackets: {self.source}." if self.source else ""
         if not self.conditions:
-            return "Nothing was measured." + self._published()
+            return f"Nothing was measured.{published}"
         metric = self.all_conditions()["metric"].capitalize()
         counted = " and".join(f" {clause}" for clause in self.counted_images)
         seeds = f" Each figure is the mean of {self.seeds} seeds." if self.seeds > 1 else ""
-        return f"{metric}, in percent, with 95% intervals: {self.setting()}{counted}.{seeds}{self._published()}"
-
-    def _published(self) -> str:
-        return f" Published figures, in square brackets: {self.source}." if self.source else ""
+        return f"{metric}, in percent, with 95% intervals: {self.setting()}{counted}.{seeds}{published}"
 
     def remarks(self, entry: Entry, counts: set[int]) -> list[str]:
         """What sets one figure apart from the caption."""
