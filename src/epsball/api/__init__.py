@@ -1,62 +1,13 @@
-"""The public interface. Everything here is also an attribute of `epsball`."""
+"""The jobs, as Python functions. Their signatures also give the commands their flags and a study's steps their keys.
 
-from epsball.api.attacking import AttackResult, attack, transfer
-from epsball.api.evaluating import Evaluation, evaluate
+`epsball --help` reads those signatures and must not wait for torch, so a function imports its work when it is called,
+and reaches public names through `eb`, which loads them on first use.
+"""
+
+from epsball.api.attacking import attack, transfer
+from epsball.api.evaluating import evaluate
 from epsball.api.generating import generate
+from epsball.api.hardening import train
 from epsball.api.inspecting import fit_heads, gradcam
-from epsball.api.jobs import Result
-from epsball.api.training import Training, train
-from epsball.attacks.attack import Attack
-from epsball.attacks.catalogue import PAPER_ATTACKS, parse_attack
-from epsball.attacks.driver import Search, SearchState
-from epsball.attacks.edits.heads import Heads
-from epsball.attacks.objective import Edit, Pass, View
-from epsball.attacks.problem import Problem
-from epsball.attacks.rules import Position, Rule
-from epsball.core.losses import Goal
-from epsball.core.rng import Rng
-from epsball.core.threats import Threat
-from epsball.data.dataset import Dataset
-from epsball.data.loading import dataset
-from epsball.models.capabilities import Capabilities
-from epsball.models.loading.load import load
-from epsball.models.model import Model
-from epsball.runtime.distributed import teamwork
-from epsball.runtime.messages import EpsballError, EpsballWarning
 
-__all__ = [
-    "PAPER_ATTACKS",
-    "Attack",
-    "AttackResult",
-    "Capabilities",
-    "Dataset",
-    "Edit",
-    "EpsballError",
-    "EpsballWarning",
-    "Evaluation",
-    "Goal",
-    "Heads",
-    "Model",
-    "Pass",
-    "Position",
-    "Problem",
-    "Result",
-    "Rng",
-    "Rule",
-    "Search",
-    "SearchState",
-    "Threat",
-    "Training",
-    "View",
-    "attack",
-    "dataset",
-    "evaluate",
-    "fit_heads",
-    "generate",
-    "gradcam",
-    "load",
-    "parse_attack",
-    "teamwork",
-    "train",
-    "transfer",
-]
+__all__ = ["attack", "evaluate", "fit_heads", "generate", "gradcam", "train", "transfer"]

@@ -1,89 +1,87 @@
 """`evaluate`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
-import torch
-from torch import Tensor
-
-from epsball.api.jobs import Folder, Result, model_for, running, several
-from epsball.attacks.attack import Attack, describe
-from epsball.attacks.catalogue import parse_attack
-from epsball.core.threats import Amount, parse_threat
-from epsball.data.loading import dataset
-from epsball.evaluation.robustness.job import Robustness
-from epsball.evaluation.settings import Settings
-from epsball.models.loading.load import ModelLike
-from epsball.runtime.devices import Device
+import epsball as eb
+from epsball.api import options
+from epsball.api.declaring import Option, several, with_checked_options
 
 
-@dataclass(frozen=True)
-class Evaluation(Result):
-    """With several budgets, everything but `curve` is for the largest."""
-
-    images: Tensor = field(repr=False)
-    """[N, C, H, W]: the adversarial example that was found, or else the clean image."""
-    robust: Tensor = field(repr=False)
-    """[N]: right when clean, and under every attack."""
-    clean_accuracy: float | None
-    robust_accuracy: float | None
-    interval: tuple[float, float]
-    """The Wilson 95% interval of the robust accuracy."""
-    curve: list[dict[str, Any]] = field(repr=False)
-    """For each budget in rising order: `eps`, `robust_accuracy` and `interval`."""
-    stages: list[dict[str, Any]] = field(repr=False)
-    """What each stage found and cost."""
-
-
+@with_checked_options
 def evaluate(
-    model: ModelLike,
+    model: options.Model,
     images: Any,
     labels: Any = None,
     *,
-    eps: Amount | Sequence[Amount] | None = None,
-    norm: str = "linf",
-    suite: str = "fast",
-    attacks: str | Attack | Sequence[str | Attack] = (),
-    seed: int = 0,
-    batch_size: int | None = None,
-    precision: str = "auto",
-    device: Device = None,
-    out: Folder = None,
-    overwrite: bool = False,
+    eps: Annotated[
+        float | str | Sequence[float | str] | None,
+        Option("The budget; under linf, 8/255 by default. Several give a curve.", many=True),
+    ] = None,
+    norm: options.Norm = "linf",
+    suite: Annotated[
+        str, Option("fast, or autoattack for the standard four attacks.", choices=("fast", "autoattack"))
+    ] = "fast",
+    attacks: Annotated[
+        "str | eb.Attack | Sequence[str | eb.Attack]",
+        Option(f"Attacks that join the suite's worst case. {options.ATTACK_HELP}", many=True, flag="attack"),
+    ] = (),
+    seed: options.Seed = 0,
+    batch_size: options.BatchSize = None,
+    precision: options.Precision = "auto",
+    device: options.Device = None,
+    out: options.Out = None,
+    overwrite: options.Overwrite = False,
     keep_images: bool = True,
-    allow_low_accuracy: bool = False,
-) -> Evaluation:
+    allow_low_accuracy: options.AllowLowAccuracy = False,
+) -> "eb.Evaluation":
     """Measures robust accuracy: the share of images that no attack of a suite can make the model get wrong.
 
-    `suite` is "fast", or "autoattack" for the standard four attacks. Several values of `eps` give a curve. The other
-    arguments are those of `attack`. Read the result's `warnings` before you trust its figures.
+    `images` and `keep_images` are as for `attack`. Read the result's `warnings` before you trust its figures.
     """
-    settings = Settings(seed, batch_size, precision, device, allow_low_accuracy)
-    with running("evaluate", settings) as job:
-        amounts = [part for one in several(eps) for part in (one.split(",") if isinstance(one, str) else [one])]
-        threats = [parse_threat(amount, norm) for amount in amounts]
-        extra = [parse_attack(one) for one in several(attacks)]
-        data = dataset(images, labels)
-        loaded = model_for(data, model, device)
+    import torch
+
+    from epsball.api import jobs
+    from epsball.attacks.attack import describe
+    from epsball.core.threats import parse_threat
+    from epsball.evaluation.keeping import clean_images
+    from epsball.evaluation.robustness.job import Robustness
+
+    with jobs.running(
+        "evaluate",
+        seed=seed,
+        batch_size=batch_size,
+        precision=precision,
+        device=device,
+        allow_low_accuracy=allow_low_accuracy,
+    ) as job:
+        threats = [parse_threat(budget, norm) for given in several(eps) for budget in _split_at_commas(given)]
+        extra = [eb.parse_attack(one) for one in several(attacks)]
+        data = eb.dataset(images, labels)
+        loaded = jobs.model_for(data, model, device)
+
         job.write_to(out, overwrite, data, [loaded])
+        # Under a key of their own, the attacks would not tell this job from one whose folder lacks that key.
         whole_suite = [suite, *map(describe, extra)] if extra else suite
         job.identify(models=job.models, threats=repr(threats), suite=whole_suite, seed=seed, precision=precision)
         work = Robustness(
-            loaded, data, threats, suite, settings, job.shards, illustrated=out is not None, attacks=extra
+            loaded, data, threats, suite, job.settings, job.shards, illustrated=out is not None, attacks=extra
         )
         job.begin(data=work.inputs, computation=job.folder and work.behaviours)
-        home, classifier = getattr(images, "device", "cpu"), work.samples.classifier
-        kept = torch.empty(len(data) * keep_images, *classifier.example.shape[1:], dtype=classifier.dtype, device=home)
-        for positions in work.samples.pools(classifier.batch_size) if keep_images else ():
-            kept[positions] = work.samples.images(positions).to(home)
 
-        def keep(positions: Tensor, adversarial: Tensor) -> None:
-            kept[positions] = adversarial.to(home)
+        kept = clean_images(work.samples, getattr(images, "device", "cpu"), wanted=keep_images)
+
+        def keep(positions: torch.Tensor, adversarial: torch.Tensor) -> None:
+            kept[positions] = adversarial.to(kept.device)
 
         rows, summary = work.run(keep if keep_images else None)
-        result = job.finish(summary, rows, work.examples, [loaded])
-        figures = {name: summary[name] for name in ("clean_accuracy", "robust_accuracy", "interval", "curve", "stages")}
-        return Evaluation(
-            **vars(result), images=kept, robust=torch.tensor(rows.robust.to_numpy(), device=home), **figures
+        return eb.Evaluation.of(
+            job.finish(summary, rows, work.examples, [loaded]),
+            rows,
+            images=kept,
+            robust=torch.tensor(rows.robust.to_numpy(), device=kept.device),
         )
+
+
+def _split_at_commas(eps: float | str | None) -> Sequence[float | str | None]:
+    return eps.split(",") if isinstance(eps, str) else [eps]

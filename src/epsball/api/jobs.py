@@ -12,7 +12,9 @@ from typing import Any
 import pandas as pd
 
 from epsball.data.dataset import Dataset
+from epsball.data.loading import dataset
 from epsball.evaluation.normalisation import with_best_normalisation
+from epsball.evaluation.samples import Samples
 from epsball.evaluation.settings import Settings
 from epsball.models.loading.load import ModelLike, as_model
 from epsball.models.model import Ensemble, Model
@@ -24,39 +26,32 @@ from epsball.runtime.devices import Device, pick_device
 from epsball.runtime.distributed import process_group
 from epsball.runtime.files import CARD
 from epsball.runtime.isolation import isolated
-from epsball.runtime.messages import DiskFull, Messages, collecting, require
+from epsball.runtime.messages import DiskFull, Messages, collecting, option, require
 
 Folder = str | PathLike[str] | None
 
 _common_shards: ContextVar[ShardStore | None] = ContextVar("shards", default=None)
 
 
-@dataclass(frozen=True)
-class Result:
-    """What a job found."""
-
-    summary: dict[str, Any] = field(repr=False)
-    """The contents of summary.json."""
-    rows: pd.DataFrame = field(repr=False)
-    """The per-image results."""
-    warnings: list[str]
-
-    @property
-    def cells(self) -> list[dict[str, Any]]:
-        """For an attack or transfer: each source, attack and target, with its `fooling_rate` and `interval`."""
-        return list(self.summary["cells"])
-
-
+@dataclass
 class Job:
-    """Every process of a team has one. Only the leader's holds the claim on the folder."""
+    """Every process has one. Only the main process's holds the lock on the folder."""
 
-    def __init__(self, kind: str, messages: Messages, stack: ExitStack) -> None:
-        self._kind, self._messages, self._stack = kind, messages, stack
-        self.folder: Path | None = None
-        """Where to write. Its contents move to the real folder when the job succeeds."""
-        self.shards = ShardStore()
-        self._claim: OutputLock | None = None
-        self._record: dict[str, Any] = {}
+    kind: str
+    settings: Settings
+    _messages: Messages
+    _stack: ExitStack
+    folder: Path | None = None
+    """Where to write. Its contents move to the real folder when the job succeeds."""
+    shards: ShardStore = field(default_factory=ShardStore)
+    _lock: OutputLock | None = None
+    _record: dict[str, Any] = field(default_factory=dict)
+
+    def samples(self, model: ModelLike, images: Any, labels: Any) -> Samples:
+        """The data as the diagnosed model takes it."""
+        data = dataset(images, labels)
+        device = self.settings.device
+        return Samples.of(data, model_for(data, model, device), device, self.settings.batch_size)
 
     def write_to(
         self,
@@ -76,23 +71,23 @@ class Job:
         if out is None:
             return None
         folder = Path(out).expanduser()
-        for model in (part for one in used for part in one.modules() if isinstance(part, Model)):
-            own = model.folder is not None and model.folder.resolve() == folder.resolve()
-            require(not own or not (folder / CARD).exists(), f"{folder} holds the model itself. Choose another --out.")
+        origins = [part.folder for model in used for part in model.modules() if isinstance(part, Model)]
+        holds_model = (folder / CARD).exists() and any(one and one.resolve() == folder.resolve() for one in origins)
+        require(not holds_model, f"{folder} holds the model itself. Choose another {option('out')}.")
 
         def claim() -> Path:
-            inputs = _paths_of([*([] if data is None else [data]), *other_inputs])
-            self._claim = OutputLock(folder, inputs, overwrite, lasting, self._stack)
-            return self._claim.workspace
+            self._lock = OutputLock(folder, _paths_of([data, *other_inputs]), overwrite, lasting, self._stack)
+            return self._lock.workspace
 
         workspace = process_group().on_main(claim)
-        self.folder, self.shards = folder / SCRATCH, _common_shards.get() or ShardStore(workspace / SHARDS)
+        self.folder = folder / SCRATCH
+        self.shards = _common_shards.get() or ShardStore(workspace / SHARDS)
         require(
             all(process_group().gather(self.folder.is_dir())),
-            f"Not every node sees {folder}. Put --out on a shared disk.",
+            f"Not every node sees {folder}. Put {option('out')} on a shared disk.",
         )
         self.record(None if data is None else data.path, used)
-        self.identify(kind=self._kind)
+        self.identify(kind=self.kind)
         return workspace
 
     def record(self, source: Path | None, used: Sequence[Model]) -> None:
@@ -105,54 +100,62 @@ class Job:
 
     def identify(self, **identity: Any) -> None:
         """Says more of what tells this job from another, and raises if the folder holds the result of another."""
-        self._with_claim(lambda claim: claim.identify(identity))
+        self._with_lock(lambda lock: lock.identify(identity))
 
     def begin(self, **identity: Any) -> None:
         """The last of the checks."""
         self.identify(**identity)
-        self._with_claim(OutputLock.begin)
+        self._with_lock(OutputLock.begin)
 
     def finish(
         self, summary: dict[str, Any], rows: pd.DataFrame, examples: Sequence[Example], models: Sequence[Model] = ()
-    ) -> Result:
-        summary = {"format_version": FORMAT_VERSION, "kind": self._kind, **summary, **self._record}
-        summary["preprocessing"] = {one.name: one.describe_input() for model in models for one in _members(model)}
-        summary |= {"examples": [example.captions for example in examples], **asdict(self._messages)}
+    ) -> dict[str, Any]:
+        """Writes the result and its report, if there is a folder. Returns the whole summary."""
+        summary = {
+            "format_version": FORMAT_VERSION,
+            "kind": self.kind,
+            **summary,
+            **self._record,
+            "preprocessing": {one.name: one.describe_input() for model in models for one in _members(model)},
+            "examples": [example.captions for example in examples],
+            **asdict(self._messages),
+        }
 
-        def write(claim: OutputLock) -> None:
+        def write(lock: OutputLock) -> None:
             from epsball.results.report import write_report  # its libraries take a while to import
 
             assert self.folder is not None
             outputs.write_result(self.folder, summary, rows, examples)
             write_report(self.folder)
-            claim.commit()
+            lock.commit()
 
-        self._with_claim(write)
-        return Result(summary, rows, summary["warnings"])
+        self._with_lock(write)
+        return summary
 
-    def _with_claim(self, work: Callable[[OutputLock], None]) -> None:
+    def _with_lock(self, work: Callable[[OutputLock], None]) -> None:
         if self.folder is not None:
-            process_group().on_main(lambda: None if self._claim is None else work(self._claim))
+            process_group().on_main(lambda: None if self._lock is None else work(self._lock))
 
 
 def _members(model: Model) -> Sequence[Model]:
     return model.network.members if isinstance(model.network, Ensemble) else [model]
 
 
-def _paths_of(inputs: Sequence[Dataset | Path]) -> Iterator[Path]:
+def _paths_of(inputs: Sequence[Dataset | Path | None]) -> Iterator[Path]:
     for one in inputs:
         if isinstance(one, Path):
             yield one
-        else:
-            yield from [] if one.path is None else [one.path]
-            yield from getattr(one.source, "paths", ())
+        elif one is not None:
+            yield from filter(None, [one.path, *getattr(one.source, "paths", ())])
 
 
 @contextmanager
-def running(kind: str, settings: Settings) -> Iterator[Job]:
+def running(kind: str, **options: Any) -> Iterator[Job]:
+    """A job with these `Settings`, apart from the caller's random state."""
+    settings = Settings(**options)
     try:
         with collecting() as messages, isolated(settings.seed, pick_device(settings.device)), ExitStack() as stack:
-            yield Job(kind, messages, stack)
+            yield Job(kind, settings, messages, stack)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
@@ -174,8 +177,3 @@ def sharing_shards(shards: ShardStore) -> Iterator[None]:
 def model_for(data: Dataset, model: ModelLike | Sequence[ModelLike], device: Device) -> Model:
     """The model as a job on this data runs it."""
     return with_best_normalisation(as_model(model), data, device)
-
-
-def several(value: Any) -> list[Any]:
-    """For arguments that take one value or a list."""
-    return list(value) if isinstance(value, list | tuple) else [value]

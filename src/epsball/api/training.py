@@ -1,163 +1,178 @@
-"""`train`."""
+"""The stages of a training job: loading its inputs, reading its images, training, and measuring the result."""
 
-from dataclasses import asdict, dataclass, field, replace
-from os import PathLike
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor
 
-from epsball.api.jobs import Folder, Result, model_for, running
 from epsball.attacks.attack import describe
 from epsball.core.batch import evenly_spread
 from epsball.core.hashing import digest
-from epsball.core.threats import Amount, parse_amount
 from epsball.data.dataset import Dataset
 from epsball.data.loading import dataset
+from epsball.evaluation.normalisation import with_best_normalisation
 from epsball.evaluation.settings import Settings
 from epsball.models.diagnostics import diagnose, require_same_classes
 from epsball.models.loading import trained
-from epsball.models.loading.load import ModelLike, as_trainee
+from epsball.models.loading.load import ModelLike, as_model, as_trainee
 from epsball.models.model import Model
 from epsball.models.signature import Identity
+from epsball.results.outputs import Example
+from epsball.results.shards import ShardStore
 from epsball.runtime.devices import Device
 from epsball.runtime.distributed import process_group
-from epsball.runtime.messages import require, silenced, warn
-from epsball.training import checkpoints, recipes
-from epsball.training.adapting import adapt, private_copy
+from epsball.runtime.messages import option, require, silenced, warn
+from epsball.training import checkpoints
+from epsball.training.adapting import Adapted, adapt, private_copy
+from epsball.training.images import ImageSet
 from epsball.training.loop import Trainer, TrainingData, relabelled
-from epsball.training.plan import Options, Plan
+from epsball.training.plan import Plan
+from epsball.training.recipes import Phase
 from epsball.training.scoring import before_and_after
 from epsball.training.training_data import held_out_count, read_images, split
 from epsball.training.validation import accuracy
 
 
+def require_inputs(phases: Sequence[Phase], *, generated: Any, generated_share: float | None, source: Any) -> None:
+    """Some recipes need more than the data."""
+    examples = {phase.examples for phase in phases}
+    if "generated" in examples or generated_share:
+        require(generated is not None, f"This needs {option('generated')}, a folder from `epsball generate`.")
+    require(
+        ("transferred" in examples) == (source is not None),
+        f"The recipe 'transferred' and {option('source')} go together.",
+    )
+
+
 @dataclass(frozen=True)
-class Training(Result):
-    """The accuracies are those of `model`, by the fast suite."""
+class Inputs:
+    data: Dataset
+    generated: Dataset | None
+    test: Dataset | None
+    held_out: int
+    """How many of the data's images choose the best epoch."""
+    adapted: Adapted
+    teacher: Model | None
+    """The model that transferred examples are made on."""
+    device: torch.device
+    example: Tensor
 
-    model: Model = field(repr=False)
-    """A new model, with the weights of the best epoch."""
-    clean_accuracy: float
-    robust_accuracy: float
-    interval: tuple[float, float]
-    history: list[dict[str, Any]] = field(repr=False)
-    """For each epoch, the loss and the accuracies on the held-out images."""
 
-
-def train(
+def load(
     model: ModelLike,
     images: Any,
-    labels: Any = None,
-    recipe: str = recipes.DEFAULT,
+    labels: Any,
     *,
-    eps: Amount | None = None,
-    norm: str = "linf",
-    epochs: int | None = None,
-    steps: int | None = None,
-    batch_size: int = 128,
-    optimiser: str | None = None,
-    learning_rate: float | None = None,
-    weight_decay: float | None = None,
-    averaging: float | None = None,
-    label_smoothing: float = 0.0,
-    augment: str = "auto",
-    generated: Dataset | str | PathLike[str] | None = None,
-    generated_share: float | None = None,
-    source: ModelLike | None = None,
-    validation: int | None = None,
-    test: Dataset | str | PathLike[str] | None = None,
-    test_limit: int = 1000,
-    seed: int = 0,
-    precision: str = "auto",
-    device: Device = None,
-    out: Folder = None,
-    overwrite: bool = False,
-) -> Training:
-    """Trains a robust copy of a model, and measures how robust it is.
-
-    `epochs` is per phase of the recipe. `validation` is how many training images are held out to choose the best
-    epoch. `test` is the data for the final figures: by default the data's own test split, or else the held-out
-    images. With `out`, the folder loads as a model, and the same call carries on after an interruption.
-    """
-    budget = None if eps is None else parse_amount(eps, "eps")
-    options = Options(
-        *(recipe, budget, norm, epochs, steps, batch_size, optimiser, learning_rate, weight_decay, averaging),
-        *(label_smoothing, augment, generated_share, seed),
-    )
-    wanted = {phase.examples for phase in recipes.parse_recipe(recipe)}
-    needs_generated = "generated" in wanted or bool(generated_share)
-    require(generated is not None or not needs_generated, "This needs --generated, a folder from `epsball generate`.")
-    require(("transferred" in wanted) == (source is not None), "The recipe 'transferred' and --source go together.")
-    settings = Settings(seed, None, precision, device, allow_low_accuracy=True)
-    with running("train", settings) as job:
-        data = dataset(images, labels, training=True)
-        extra = None if generated is None else dataset(generated, training=True)
-        tested = dataset(test).beside(data) if test is not None else data.test() if data.test else None
-        held_out = held_out_count(len(data), validation)
-        original = model_for(data, as_trainee(model), device)
-        place = _device_for(original, data, device)
-        adapted = adapt(original, data, place)
-        trainee, teacher = adapted.model, None if source is None else model_for(data, source, place)
-        example = data.read(data.rows[:2], trainee.preprocessing)
-        plan = Plan.of(
-            options,
-            fresh=adapted.fresh,
-            new_head=adapted.new_head,
-            grey=example.shape[1] == 1,
-            real=len(data) - held_out,
-            generated=len(extra or ()),
+    generated: Any,
+    test: Any,
+    source: ModelLike | None,
+    validation: int | None,
+    device: Device,
+) -> Inputs:
+    """Opens the data, and fits a copy of the model to its classes."""
+    data = dataset(images, labels, training=True)
+    if generated is not None:
+        generated = dataset(generated, training=True)
+    if test is not None:
+        test = dataset(test).beside(data)
+    elif data.test:
+        test = data.test()
+    held_out = held_out_count(len(data), validation)
+    original = with_best_normalisation(as_model(as_trainee(model)), data, device)
+    place = _device_for(original, data, device)
+    adapted = adapt(original, data, place)
+    teacher = None if source is None else with_best_normalisation(as_model(source), data, place)
+    example = data.read(data.rows[:2], adapted.model.preprocessing)
+    if teacher is not None:
+        pair = [diagnose(one, example, place) for one in (teacher, adapted.model)]
+        require(
+            pair[0].classes == pair[1].classes,
+            f"The source {teacher.name} must have the data's classes. Train it on the data first.",
         )
-        if teacher is not None:
-            pair = [diagnose(one, example, place) for one in (teacher, trainee)]
-            same = pair[0].classes == pair[1].classes
-            require(same, f"The source {teacher.name} must have the data's classes. Train it on the data first.")
-            require_same_classes(pair, "Training on transferred examples")
-        real, checked = split(read_images(data, trainee, place, "training images"), held_out, seed)
-        final = checked
-        if tested is None:
-            warn("There is no test data, so the figures come from the held-out images that also chose the best epoch.")
-        else:
-            final = read_images(_spread(tested, test_limit), trainee, place, "test images")
-        drawn = unseen = None if extra is None else read_images(extra, trainee, place, "generated images")
-        if drawn is not None and "generated" in wanted:
-            drawn, unseen = split(drawn, held_out_count(len(drawn), None), seed)
-        trainer = Trainer(adapted, plan, TrainingData(real, checked, drawn, teacher), precision)
+        require_same_classes(pair, "Training on transferred examples")
+    return Inputs(data, generated, test, held_out, adapted, teacher, place, example)
 
-        models = [trainee] if teacher is None else [trainee, teacher]
-        other_data = [one for one in (tested, extra) if one is not None]
-        folder = job.write_to(out, overwrite, data, models, other_inputs=other_data, lasting=checkpoints.FILES)
+
+@dataclass(frozen=True)
+class Run:
+    inputs: Inputs
+    trainer: Trainer
+    images: TrainingData
+    test: ImageSet
+    unseen_generated: ImageSet | None
+    """Generated images that are not trained on."""
+
+    def identity(self) -> dict[str, Any]:
+        """What tells this run from another, whose checkpoint it must not carry on from."""
+        adapted, teacher, example = self.inputs.adapted, self.inputs.teacher, self.inputs.example
+        real, generated = self.images.real, self.images.generated
+        return {
+            "plan": describe(self.trainer.plan),
+            "held_out": self.inputs.held_out,
+            "data": digest(real.pixels, real.labels),
+            "generated": generated and digest(generated.pixels, generated.labels),
+            "models": [_starting_point(adapted.model, adapted.fresh), teacher and teacher.fingerprint()],
+            "computation": [
+                _structure(adapted.model, example),
+                teacher and Identity(diagnose(teacher, example, self.inputs.device)).behaviour(),
+            ],
+        }
+
+    def train(self, folder: Path | None) -> None:
+        """With a folder, it carries on from the checkpoint there, and saves one after each epoch."""
         if folder is not None:
-            job.begin(
-                plan=describe(plan),
-                held_out=held_out,
-                data=digest(real.pixels, real.labels),
-                generated=drawn and digest(drawn.pixels, drawn.labels),
-                models=[_starting_point(trainee, adapted.fresh), teacher and teacher.fingerprint()],
-                computation=[
-                    _structure(trainee, example),
-                    teacher and Identity(diagnose(teacher, example, place)).behaviour(),
-                ],
-                precision=precision,
-            )
-            process_group().on_main(lambda: trained.write_card(folder, trainee))
-            checkpoints.resume(trainer, folder)
-        trainer.run(lambda: checkpoints.save(trainer, folder) if folder else None)
+            process_group().on_main(lambda: trained.write_card(folder, self.inputs.adapted.model))
+            checkpoints.resume(self.trainer, folder)
+        self.trainer.run(lambda: checkpoints.save(self.trainer, folder) if folder else None)
 
-        rows, summary, examples = before_and_after(trainer, final, settings, job.shards, illustrated=out is not None)
-        best, history = trainer.model_with("best"), [asdict(epoch) for epoch in trainer.history]
-        summary |= {"recipe": recipe, "plan": describe(plan), "history": history, "kept_epoch": trainer.kept_epoch}
-        summary |= {"training_images": len(real), "held_out_images": held_out, "generated_images": len(drawn or ())}
-        summary |= {"training_seconds": sum(epoch.seconds for epoch in trainer.history)}
-        if unseen is not None and plan.phases[-1].examples == "generated":  # the paper's "DDPM accuracy"
-            own = relabelled(unseen, trainer.fast_model_of(trainer.model_with("phase start")).classifier)
+    def measure(
+        self, recipe: str, settings: Settings, shards: ShardStore, illustrated: bool
+    ) -> tuple[pd.DataFrame, dict[str, Any], list[Example], Model]:
+        """The per-image rows, the summary, the report's examples, and the model of the best epoch."""
+        trainer, plan = self.trainer, self.trainer.plan
+        rows, summary, examples = before_and_after(trainer, self.test, settings, shards, illustrated=illustrated)
+        best = trainer.model_with("best")
+        summary |= {
+            "recipe": recipe,
+            "plan": describe(plan),
+            "history": [asdict(epoch) for epoch in trainer.history],
+            "kept_epoch": trainer.kept_epoch,
+            "training_images": len(self.images.real),
+            "held_out_images": self.inputs.held_out,
+            "generated_images": len(self.images.generated or ()),
+            "training_seconds": sum(epoch.seconds for epoch in trainer.history),
+        }
+        if self.unseen_generated is not None and plan.phases[-1].examples == "generated":  # the paper's "DDPM accuracy"
+            labeller = trainer.fast_model_of(trainer.model_with("phase start")).classifier
+            unseen = relabelled(self.unseen_generated, labeller)
             threat = plan.threat(plan.judged_phase)
-            summary["unseen_generated_images"] = len(own)
-            summary["generated_accuracy"] = accuracy(trainer.fast_model_of(best), own, None, threat, seed)
-        job.record(data.path, [best, *models[1:]])
-        result = job.finish(summary, rows, examples, [best])
-        figures = {name: summary[name] for name in ("clean_accuracy", "robust_accuracy", "interval", "history")}
-        return Training(**vars(result), model=best, **figures)
+            summary |= {
+                "unseen_generated_images": len(unseen),
+                "generated_accuracy": accuracy(trainer.fast_model_of(best), unseen, None, threat, plan.seed),
+            }
+        return rows, summary, examples, best
+
+
+def prepare(inputs: Inputs, plan: Plan, test_limit: int, precision: str) -> Run:
+    """Reads all the images, and holds some out."""
+
+    def read(data: Dataset, title: str) -> ImageSet:
+        return read_images(data, inputs.adapted.model, inputs.device, title)
+
+    real, held_out = split(read(inputs.data, "training images"), inputs.held_out, plan.seed)
+    if inputs.test is None:
+        warn("There is no test data, so the figures come from the held-out images that also chose the best epoch.")
+    test = held_out if inputs.test is None else read(_spread(inputs.test, test_limit), "test images")
+    generated = None if inputs.generated is None else read(inputs.generated, "generated images")
+    unseen = None
+    if generated is not None and any(phase.examples == "generated" for phase in plan.phases):
+        generated, unseen = split(generated, held_out_count(len(generated), None), plan.seed)
+    images = TrainingData(real, held_out, generated, inputs.teacher)
+    return Run(inputs, Trainer(inputs.adapted, plan, images, precision), images, test, unseen)
 
 
 def _device_for(model: Model, data: Dataset, asked: Device) -> torch.device:
@@ -168,12 +183,8 @@ def _device_for(model: Model, data: Dataset, asked: Device) -> torch.device:
 
 def _starting_point(model: Model, fresh: bool) -> str:
     """Fresh weights differ each time that they are made, and a resumed run replaces them anyway."""
-    preprocessing = (
-        model.preprocessing,
-        model.size,
-        model.class_names,
-        *(v is None or v.tolist() for v in (model.mean, model.std)),
-    )
+    statistics = (one is None or one.tolist() for one in (model.mean, model.std))
+    preprocessing = (model.preprocessing, model.size, model.class_names, *statistics)
     stored_form = repr(preprocessing).replace("Preprocessing(", "Framing(", 1)  # as format 1 has it
     return digest(model, f"{stored_form};".encode(), fresh or model.fingerprint())
 
@@ -187,6 +198,5 @@ def _structure(model: Model, example: Tensor) -> str:
 
 def _spread(data: Dataset, limit: int) -> Dataset:
     """At most `limit` images from all over the data, which may be sorted by class."""
-    require(limit >= 1, f"--test-limit must be at least 1, not {limit}.")
     positions = evenly_spread(len(data), limit).tolist()
     return replace(data, rows=[data.rows[position] for position in positions])

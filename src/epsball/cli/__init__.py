@@ -8,15 +8,17 @@ from typing import NoReturn
 
 import typer
 
-from epsball.cli import attacking, demo, evaluating, listing, options, studies, terminal, training
+from epsball import api
+from epsball.cli import demo, jobs, listing, studies, terminal
 from epsball.cli.command import Command, Failure
+from epsball.cli.parameters import for_typer
 from epsball.runtime.distributed import teamwork
 from epsball.runtime.messages import EpsballError, cause, on_command_line
 from epsball.runtime.progress import sharing_log
 
 MISTAKE = 2
 CRASH = 3
-_ERRORS_OF_PLACE = (errno.ENOENT, errno.EACCES, errno.ENOSPC, errno.EDQUOT, errno.EROFS)
+_PATH_AND_DISK_ERRORS = (errno.ENOENT, errno.EACCES, errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 app = typer.Typer(
     help="Find out how easily an image classifier is fooled. Add --debug to any command to see tracebacks.",
@@ -25,12 +27,20 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (
-    *(demo.demo, evaluating.evaluate, attacking.attack, attacking.transfer, training.train, training.generate),
-    *(attacking.fit_heads, studies.run, studies.report),
-):
-    app.command(cls=Command)(options.grouped(command))
-app.command("list", cls=Command)(listing.list_)
+_COMMANDS = {
+    "demo": for_typer(demo.demo),
+    "evaluate": for_typer(jobs.evaluate, api.evaluate),
+    "attack": for_typer(jobs.attack, api.attack),
+    "transfer": for_typer(jobs.transfer, api.transfer),
+    "train": for_typer(jobs.train, api.train),
+    "generate": for_typer(jobs.generate, api.generate),
+    "fit-heads": for_typer(jobs.fit_heads, api.fit_heads),
+    "run": for_typer(studies.run),
+    "report": for_typer(studies.report),
+    "list": for_typer(listing.list_),
+}
+for name, command in _COMMANDS.items():
+    app.command(name, cls=Command)(command)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -69,5 +79,5 @@ def _stop(error: BaseException, debug: bool) -> NoReturn:
 def _is_a_mistake(error: BaseException) -> bool:
     """Of the system's errors, the user can mend those about a path or a disk."""
     if isinstance(error, OSError):
-        return error.filename is not None or error.errno in _ERRORS_OF_PLACE
+        return error.filename is not None or error.errno in _PATH_AND_DISK_ERRORS
     return isinstance(error, EpsballError)

@@ -6,7 +6,8 @@ from typing import Annotated
 from typer import Option
 
 import epsball as eb
-from epsball.cli import options as o
+from epsball.api.options import Device, Overwrite
+from epsball.cli.options import Json
 from epsball.cli.terminal import print_result
 
 SOURCE = "deit_tiny_patch16_224.fb_in1k"
@@ -17,9 +18,9 @@ ATTACKS = ("bim", "mim", "mim+ma", "auto")
 
 def demo(
     out: Annotated[Path, Option(help="The folder for the report.")] = OUT,
-    overwrite: o.Overwrite = False,
-    device: o.Device = None,
-    as_json: o.Json = False,
+    overwrite: Overwrite = False,
+    device: Device = None,
+    as_json: Json = False,
 ) -> None:
     """Attack a few bundled photographs on one small model, and see whether that fools two others."""
     photos = Path(__file__).parent / "photos"

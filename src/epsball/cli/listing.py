@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 from typer import Argument
 
+from epsball.api import train
+from epsball.api.declaring import declared_options
 from epsball.cli.terminal import print_table, say
 from epsball.runtime.messages import unknown
 
@@ -29,9 +31,10 @@ def _attacks() -> None:
 
 
 def _recipes() -> None:
-    from epsball.training.recipes import DEFAULT, METHODS, MODIFIERS, SEQUENCES
+    from epsball.training.recipes import METHODS, MODIFIERS, SEQUENCES
 
-    say(f"A recipe is one or more phases, such as clean(epochs=2),trades(steps=3)+awp. The default is {DEFAULT}.")
+    default = declared_options(train)["recipe"].default
+    say(f"A recipe is one or more phases, such as clean(epochs=2),trades(steps=3)+awp. The default is {default}.")
     say("Every phase also takes epochs, eps, and clean, the chance that a batch is not attacked.")
     rows = [(name, summary, _defaults(phase.search, phase.loss)) for name, (summary, phase) in METHODS.items()]
     rows += [(name, f"Paper: {phases}", "") for name, phases in SEQUENCES.items()]
@@ -40,10 +43,9 @@ def _recipes() -> None:
 
 
 def _studies() -> None:
-    rows = []
-    for path in sorted((Path(__file__).parents[1] / "study" / "bundled").glob("*.toml")):
-        study = tomllib.loads(path.read_text("utf-8"))
-        rows.append((path.stem, study["title"], ", ".join(study["data"])))
+    files = sorted((Path(__file__).parents[1] / "study" / "bundled").glob("*.toml"))
+    studies = {path.stem: tomllib.loads(path.read_text("utf-8")) for path in files}
+    rows = [(name, study["title"], ", ".join(study["data"])) for name, study in studies.items()]
     print_table(["Study", "What it is", "Names for --data"], rows)
 
 

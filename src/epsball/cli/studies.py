@@ -2,11 +2,12 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from epsball.cli import options as o
+from epsball.api.options import Device
+from epsball.cli.options import Json
 from epsball.cli.terminal import print_result, say
 from epsball.runtime.distributed import process_group
 from epsball.runtime.messages import EpsballError, require
@@ -24,26 +25,32 @@ def run(
     limit: Annotated[int | None, Option(help="At most this many images in every step, for a trial.")] = None,
     steps: Annotated[int | None, Option(help="In place of every attack's steps, for a trial.")] = None,
     epochs: Annotated[int | None, Option(help="In place of every training's epochs, for a trial.")] = None,
-    device: o.Device = None,
-    as_json: o.Json = False,
+    device: Device = None,
+    as_json: Json = False,
 ) -> None:
     """Run a study. Run the same command again to do only what is missing."""
     from epsball import study as studies
 
-    changes = {"data": _pairs(data, "--data"), "models": _pairs(model, "--model"), "seeds": seed}
-    changes_ = changes | {"limit": limit, "steps": steps, "epochs": epochs}
+    changes: dict[str, Any] = {
+        "data": _pairs(data, "--data"),
+        "models": _pairs(model, "--model"),
+        "seeds": seed,
+        "limit": limit,
+        "steps": steps,
+        "epochs": epochs,
+    }
     if dry_run:
-        print_result(studies.dry_run(study, device=device, **changes_), None, as_json)
+        print_result(studies.dry_run(study, device=device, **changes), None, as_json)
         return
     out = out or Path(f"epsball-{Path(study).stem}")
-    result = studies.run(study, out, device=device, **changes_)
+    result = studies.run(study, out, device=device, **changes)
     print_result(result.summary, out, as_json)
     statuses = {cell["status"] for cell in result.cells}
     if "failed" in statuses or "done" not in statuses:
         raise Exit(1)
 
 
-def report(folder: Annotated[Path, Argument(help="The --out of an earlier command.")], as_json: o.Json = False) -> None:
+def report(folder: Annotated[Path, Argument(help="The --out of an earlier command.")], as_json: Json = False) -> None:
     """Rebuild a result's report, and export its tables as CSV, Markdown and LaTeX. No model is loaded."""
     from epsball.results.folder import locked, read_summary
     from epsball.results.report import write_report

@@ -9,16 +9,20 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import product
 from typing import Any
 
-from epsball.attacks.catalogue import PAPER_ATTACKS
+from epsball.api.declaring import several
+from epsball.api.transfer_job import with_paper_attacks
 from epsball.core.hashing import digest
 from epsball.runtime.messages import EpsballError, require, unknown
-from epsball.study.schema import DATA_KEYS, MODEL_KEYS, NOT_OPTIONS, Step, Study
+from epsball.study.schema import DATA_KEYS, MODEL_KEYS, OPTIONS, Step, Study
 
 MOST_CELLS = 10_000
 
 _REFERENCE = re.compile(r"(?:^|(?<=\+))@([\w.-]+)(?:/([^+]+))?")
 _MADE_BY = {"heads": "heads"} | dict.fromkeys(MODEL_KEYS, "train") | dict.fromkeys(DATA_KEYS, "generate")
-_MAY_GROW = ("sources", "targets", "attacks")
+_ATTACK_KEYS = {"attack": "attack", "transfer": "attacks"}
+"""These cells name their attack even if it is the default one."""
+_MAY_GROW = {"transfer": ("sources", "targets", "attacks")}
+"""More of these only add to a cell's result, so it keeps its folder."""
 
 
 @dataclass(frozen=True)
@@ -48,17 +52,29 @@ class Cell:
     @property
     def folder(self) -> str:
         """Named after the cell's settings, so that an edited study never writes over an earlier cell."""
-        settings = {key: texts(value) for key, value in sorted(self.options.items()) if key not in _MAY_GROW}
+        may_grow = _MAY_GROW.get(self.kind, ())
+        settings = {key: texts(value) for key, value in sorted(self.options.items()) if key not in may_grow}
         swept = {key: value for key, value in self.varied.items() if key not in self.options}
         return f"cells/{self.step}/{digest(self.kind, settings, swept)[:10]}-seed{self.seed}"
 
     @property
     def attacks(self) -> list[str]:
-        return self.options.get("attacks") or ([self.options["attack"]] if "attack" in self.options else [])
+        return several(self.options.get("attack", self.options.get("attacks", [])))
+
+    def value(self, key: str) -> Any:
+        """What the cell gives for an option of its job, or else that option's default."""
+        return self.options.get(key, OPTIONS[self.kind][key].default)
 
     def named(self, *keys: str) -> list[Named]:
-        values = (self.options.get(key, []) for key in keys)
-        return [one for value in values for one in (value if isinstance(value, list) else [value])]
+        return [one for key in keys for one in several(self.options.get(key, []))]
+
+    def describe(self) -> dict[str, Any]:
+        """For a summary."""
+        described = {"kind": self.kind, "step": self.step, "seed": self.seed, "varied": self.varied}
+        if self.kind != "transfer":
+            return described
+        models = {key: [one.name for one in self.named(key)] for key in ("sources", "targets")}
+        return described | models | {"attacks": self.attacks}
 
 
 def texts(value: Any) -> Any:
@@ -92,13 +108,9 @@ def expand(study: Study) -> list[Cell]:
     return [cell for made in cells.values() for cell in made]
 
 
-def _options(step: Step) -> dict[str, list[Any]]:
-    return {key: value for key, value in vars(step).items() if key not in NOT_OPTIONS and value is not None}
-
-
 def _needs(kind: str, step: Step, steps: dict[str, tuple[str, Step]]) -> set[str]:
     needed = set()
-    for key, values in _options(step).items():
+    for key, values in step.options().items():
         for name, _ in (found for value in values if key in _MADE_BY for found in _REFERENCE.findall(value)):
             with inside(kind, step.name, key):
                 fitting = [other for other, (other_kind, _) in steps.items() if other_kind == _MADE_BY[key]]
@@ -110,14 +122,17 @@ def _needs(kind: str, step: Step, steps: dict[str, tuple[str, Step]]) -> set[str
 
 def _cells(kind: str, step: Step, seeds: list[int], earlier: dict[str, list[Cell]]) -> list[Cell]:
     made: list[Cell] = []
-    room, options = MOST_CELLS - sum(map(len, earlier.values())), _options(step)
+    room = MOST_CELLS - sum(map(len, earlier.values()))
+    options = step.options()
+    if attack_key := _ATTACK_KEYS.get(kind):
+        options.setdefault(attack_key, [OPTIONS[kind][attack_key].default])
     for name in step.sweep:
         require(f"{{{name}}}" in repr(options), f"No option has a {{{name}}} for the sweep to fill in.")
     points = len(set(seeds)) * math.prod(map(len, step.sweep.values()))
     for seed, *point in product(dict.fromkeys(seeds), *step.sweep.values()):
         swept = dict(zip(step.sweep, point, strict=True))
         choices = {key: _choices(key, values, swept, seed, earlier) for key, values in options.items()}
-        grid = {key: values for key, values in choices.items() if key not in step.whole}
+        grid = {key: values for key, values in choices.items() if not OPTIONS[kind][key].many}
         count = points * math.prod(map(len, grid.values()))
         require(count <= room, f"Its {count:,} cells take the study past the limit of {MOST_CELLS:,}. Split it up.")
         for values in product(*grid.values()):
@@ -138,7 +153,7 @@ def _choices(
 
     filled = [re.sub(r"\{(\w+)\}", fill, value) if isinstance(value, str) else value for value in values]
     if key == "attacks":
-        filled = [one for value in filled for one in (PAPER_ATTACKS if value.lower() == "paper" else [value])]
+        filled = with_paper_attacks(filled)
     if key in _MADE_BY:
         filled = [one for value in filled for one in _resolved(value, seed, earlier, alone=len(values) == 1)]
     return list(dict.fromkeys(filled))
@@ -146,11 +161,10 @@ def _choices(
 
 def _resolved(value: str, seed: int, earlier: dict[str, list[Cell]], alone: bool) -> Iterator[Named]:
     """ "@step" stands for each of that step's cells, and "@step/text" for those with that text among their labels."""
-    pieces, choices = _REFERENCE.split(value), []
+    choices = []
     for name, wanted in _REFERENCE.findall(value):
-        cells = [cell for cell in earlier[name] if cell.seed == seed] or [
-            cell for cell in earlier[name] if cell.seed == earlier[name][0].seed
-        ]
+        nearest_seed = seed if any(cell.seed == seed for cell in earlier[name]) else earlier[name][0].seed
+        cells = [cell for cell in earlier[name] if cell.seed == nearest_seed]
         labels = dict.fromkeys(label for cell in cells for label in cell.varied.values())
         if wanted and wanted not in labels:
             raise unknown(f"cell of {name}", wanted, labels)
@@ -158,7 +172,7 @@ def _resolved(value: str, seed: int, earlier: dict[str, list[Cell]], alone: bool
     require(math.prod(map(len, choices)) <= MOST_CELLS, f"{value!r} stands for more than {MOST_CELLS:,} models.")
 
     def joined(parts: list[str]) -> str:
-        return "".join(plain + part for plain, part in zip(pieces[::3], [*parts, ""], strict=True))
+        return "".join(plain + part for plain, part in zip(_REFERENCE.split(value)[::3], [*parts, ""], strict=True))
 
     for cells_ in product(*choices):
         name = joined([cell.name for cell in cells_])

@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+from epsball.api.declaring import several
+from epsball.api.transfer_job import parse_attacks
 from epsball.attacks.attack import Attack
-from epsball.attacks.catalogue import FILE_PART, parse_attack
+from epsball.attacks.catalogue import FILE_PART
 from epsball.core.threats import parse_amount, parse_threat
 from epsball.data.class_lists import read_class_names
 from epsball.models.loading.load import check_name
@@ -13,8 +15,8 @@ from epsball.runtime.files import CARD
 from epsball.runtime.messages import EpsballError, Unavailable, note, require, silenced, unknown
 from epsball.study.cells import Cell, Named, inside
 from epsball.study.resources import Resources
-from epsball.study.schema import DATA_KEYS, MODEL_KEYS, Study
-from epsball.training.recipes import DEFAULT, parse_recipe
+from epsball.study.schema import DATA_KEYS, MODEL_KEYS, OPTIONS, SUBSET_KEYS, Study
+from epsball.training.recipes import parse_recipe
 
 
 def check(study: Study, cells: list[Cell], resources: Resources) -> None:
@@ -40,12 +42,7 @@ def count_images(cells: list[Cell], resources: Resources, strict: bool) -> dict[
         counts[cell.folder] = cell.options.get("count", 0)
         for key in reversed(DATA_KEYS):
             for named in cell.named(key):
-                identity = (
-                    named.text,
-                    key,
-                    cell.kind,
-                    *(cell.options.get(name) for name in ("split", "skip", "limit")),
-                )
+                identity = (named.text, key, cell.kind, *map(cell.options.get, SUBSET_KEYS))
                 if identity not in opened and not named.text.startswith("@"):
                     opened[identity] = _count(named, cell, key, resources, strict)
                 counts[cell.folder] = opened.get(identity) or counts[named.text[1:]]
@@ -63,24 +60,40 @@ def _count(named: Named, cell: Cell, key: str, resources: Resources, strict: boo
 
 
 def attacks_of(cell: Cell) -> list[Attack]:
-    """Without any parts from the user's own files, which are not run yet."""
-    size = cell.options.get("step_size") and parse_amount(cell.options["step_size"], "The step size")
-    attacks = (parse_attack(FILE_PART.sub("", name)) for name in cell.attacks)
-    return [attack.with_steps(cell.options.get("steps"), size, cell.options.get("passes")) for attack in attacks]
+    """With stand-ins for the parts in the user's own files, which are not run yet."""
+    shared = {key: cell.options.get(key) for key in ("steps", "passes", "step_size")}
+    return parse_attacks([FILE_PART.sub("", name) for name in cell.attacks], **shared)
+
+
+def _announce_files(text: str, resources: Resources) -> None:
+    for file in (resources.path(found[1]) for found in FILE_PART.finditer(text)):
+        require(file.is_file(), f"There is no Python file at {file}.")
+        note(f"This study runs the Python file {file}.")
+
+
+def _check_threat(cell: Cell, attacks: list[Attack], eps: str | None, norm: str) -> None:
+    if FILE_PART.match(norm):  # only its file knows more
+        require(eps is not None, f"{norm} needs a budget.")
+        parse_amount(str(eps), "eps")
+        return
+    threat = parse_threat(eps, norm)
+    for name, attack in zip(cell.attacks, attacks, strict=True):
+        is_stand_in = FILE_PART.match(name) is not None
+        require(is_stand_in or threat.norm in attack.search.norms, f"{attack.name} does not work under {threat.norm}.")
 
 
 def _check_options(cell: Cell, resources: Resources) -> None:
     options = cell.options
-    with inside(cell.kind, cell.step, "attacks" if cell.kind == "transfer" else "attack"):
+    with inside(cell.kind, cell.step, "attack" if cell.kind == "attack" else "attacks"):
         attacks = attacks_of(cell)
-        for file in (resources.path(found[1]) for name in cell.attacks for found in FILE_PART.finditer(name)):
-            require(file.is_file(), f"There is no Python file at {file}.")
-            note(f"This study runs the Python file {file}.")
-    with inside(cell.kind, cell.step, "eps"):
-        budgets = options.get("eps") if isinstance(options.get("eps"), list) else [options.get("eps")]
-        threats = [parse_threat(eps, options.get("norm", "linf")) for eps in budgets or ()]
-        for attack in attacks:
-            require(threats[0].norm in attack.search.norms, f"{attack.name} does not work under {threats[0].norm}.")
+        for name in cell.attacks:
+            _announce_files(name, resources)
+    if "norm" in OPTIONS[cell.kind]:
+        with inside(cell.kind, cell.step, "norm"):
+            _announce_files(cell.value("norm"), resources)
+        with inside(cell.kind, cell.step, "eps"):
+            for eps in several(cell.value("eps")):
+                _check_threat(cell, attacks, eps, cell.value("norm"))
     with inside(cell.kind, cell.step, "aim"):
         if not (aim := options.get("aim", "0")).isdecimal() and aim not in ("least-likely", "table"):
             raise unknown("aim", aim, ["least-likely", "table", "a class number"])
@@ -88,7 +101,7 @@ def _check_options(cell: Cell, resources: Resources) -> None:
         for named in cell.named("heads"):
             require(named.text[0] == "@" or resources.heads(named).is_file(), f"There is no file {named.text}.")
     with inside(cell.kind, cell.step, "recipe"):
-        kinds = {phase.examples for phase in parse_recipe(options.get("recipe", DEFAULT))}
+        kinds = {phase.examples for phase in parse_recipe(cell.value("recipe"))} if cell.kind == "train" else set()
         require("generated" not in kinds or "generated" in options, "It needs the key 'generated'.")
         require(("transferred" in kinds) == ("source" in options), "'transferred' and the key 'source' go together.")
 

@@ -1,13 +1,14 @@
 """A rough time for each cell, from its arithmetic and this machine's matrix rate. Nothing is downloaded or run."""
 
 import math
-import time
+import timeit
 from contextlib import suppress
 from functools import cache
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from epsball.api.declaring import several
 from epsball.attacks.attack import Attack
 from epsball.generation.sampling import SAMPLERS
 from epsball.models.loading.load import is_from_a_library
@@ -17,7 +18,8 @@ from epsball.study.cells import Cell, Named
 from epsball.study.checking import attacks_of
 from epsball.study.resources import Resources, load_entry
 from epsball.study.schema import ModelEntry
-from epsball.training.recipes import DEFAULT, parse_recipe
+from epsball.training.plan import EPOCHS
+from epsball.training.recipes import parse_recipe
 
 _SHARE_OF_PEAK = 0.35
 _UNKNOWN_FLOPS = 4e9
@@ -29,33 +31,18 @@ _SECONDS_TO_START = 2
 
 class Estimator:
     def __init__(self, cells: list[Cell], resources: Resources, device: Device) -> None:
-        self._cells, self._resources = {f"@{cell.folder}": cell for cell in cells}, resources
+        self._cells = {f"@{cell.folder}": cell for cell in cells}
+        self._resources = resources
         self._rate = _SHARE_OF_PEAK * _matrix_rate(pick_device(device))
 
     def seconds(self, cell: Cell, images: int) -> float:
-        """A gradient counts as two forward passes, and a training step as three."""
-        options = cell.options
-        source = sum(map(self._flops, cell.named("model", "sources")))
         if cell.kind == "generate":
-            flops = (
-                images * _GENERATOR_FLOPS * options.get("steps", SAMPLERS[options.get("sampler", "dpm-solver")].steps)
-            )
-        elif cell.kind == "train":
-            phases = parse_recipe(options.get("recipe", DEFAULT))
-            epochs = [phase.epochs or options.get("epochs", 10) for phase in phases]
-            each = [3 + 2 * (phase.search.steps if phase.search else 0) for phase in phases]
-            checks = 25 * options.get("validation", min(images // 10, 1000)) * sum(epochs)
-            tests = _SUITE_FORWARDS["fast"] * options.get("test_limit", 1000)
-            flops = source * (images * sum(map(math.prod, zip(epochs, each, strict=True))) + checks + tests)
-        elif cell.kind == "evaluate":
-            budgets = sum(eps != "0" for eps in options.get("eps", [None]))
-            flops = source * images * (_VERDICT_FORWARDS + budgets * _SUITE_FORWARDS[options.get("suite", "fast")])
-        elif cell.kind == "heads":
-            flops = source * min(max(images, 1024), 20_000) * 2
+            flops = images * _GENERATOR_FLOPS * (cell.value("steps") or SAMPLERS[cell.value("sampler")].steps)
         else:
-            attacks, targets = attacks_of(cell), sum(map(self._flops, cell.named("targets", "model")))
-            verdicts = _VERDICT_FORWARDS * (1 + len(attacks) * len(cell.named("model", "sources")))
-            flops = images * (source * sum(map(_forwards, attacks)) + targets * verdicts)
+            flops = sum(map(self._flops, cell.named("model", "sources"))) * _source_forwards(cell, images)
+        if cell.kind in ("attack", "transfer"):
+            verdicts = _VERDICT_FORWARDS * (1 + len(cell.attacks) * len(cell.named("model", "sources")))
+            flops += sum(map(self._flops, cell.named("targets", "model"))) * images * verdicts
         return float(_SECONDS_TO_START + flops / self._rate)
 
     def _flops(self, named: Named) -> float:
@@ -65,6 +52,25 @@ class Estimator:
             else _flops(entry.model, entry.size)
             for member, entry in self._resources.entries(named)
         )
+
+
+def _source_forwards(cell: Cell, images: int) -> float:
+    """Passes through the model that is attacked or trained. A gradient counts as two, and a training step as three."""
+    attacking = sum(map(_forwards, attacks_of(cell)))
+    if cell.kind == "heads":
+        return min(max(images, 1024), 20_000) * 2
+    if cell.kind == "evaluate":
+        budgets = sum(eps != "0" for eps in several(cell.value("eps")))
+        return images * (_VERDICT_FORWARDS + budgets * (_SUITE_FORWARDS[cell.value("suite")] + attacking))
+    if cell.kind != "train":
+        return images * attacking
+    validating = 25 * (cell.value("validation") or min(images // 10, 1000))
+    epochs = cell.value("epochs") or EPOCHS
+    training = sum(
+        (phase.epochs or epochs) * (images * (3 + 2 * (phase.search.steps if phase.search else 0)) + validating)
+        for phase in parse_recipe(cell.value("recipe"))
+    )
+    return float(training + _SUITE_FORWARDS["fast"] * cell.value("test_limit"))
 
 
 def _forwards(attack: Attack) -> float:
@@ -88,10 +94,6 @@ def _flops(name: str | None, size: str | None) -> float:
 
 
 def _matrix_rate(device: torch.device) -> float:
-    side, best = 1024 if device.type == "cpu" else 8192, math.inf
+    side = 1024 if device.type == "cpu" else 8192
     matrix = torch.ones(side, side, device=device, dtype=pick_dtype("auto", device))
-    for _ in range(4):
-        started = time.perf_counter()
-        float((matrix @ matrix)[0, 0])
-        best = min(best, time.perf_counter() - started)
-    return 2 * side**3 / best
+    return 2 * side**3 / min(timeit.repeat(lambda: float((matrix @ matrix)[0, 0]), number=1, repeat=4))

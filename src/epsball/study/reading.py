@@ -8,15 +8,15 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from epsball.api.declaring import several
 from epsball.runtime.files import read_text
 from epsball.runtime.messages import EpsballError, require, unknown
-from epsball.study.schema import KINDS, DataEntry, ModelEntry, Published, Section, Study
+from epsball.study.schema import STEPS, DataEntry, ModelEntry, Published, Section, Study, StudyFile
 
 BUNDLED = {path.stem: path for path in sorted(Path(__file__).with_name("bundled").glob("*.toml"))}
 MOST_BYTES = 2**20
 
 _NAMED_BY_THE_USER = ("data", "models", "sweep", "rows")
-_KEYWORDS = ("precision", "suite", "optimiser", "augment", "sampler", "to", "aim")
 
 
 def read_study(name: str | os.PathLike[str]) -> tuple[Study, Path]:
@@ -39,7 +39,7 @@ def _parsed(path: Path) -> Study:
             "backslashes in single ones."
         ) from None
     try:
-        study = Study.model_validate(written)
+        study = StudyFile.model_validate(written)
     except ValidationError as errors:
         # A mistyped key also leaves the right one missing, and says more.
         first = min(errors.errors(), key=lambda error: error["type"] != "extra_forbidden")
@@ -60,31 +60,21 @@ def _tidy(value: Any, keeps_keys: bool = False) -> Any:
     keys = [key.strip() if keeps_keys else key.strip().lower().replace("-", "_") for key in value]
     for key in keys:
         require(keys.count(key) == 1, f"The key {key!r} is given twice, in different spellings.")
-    pairs = (
-        (key, _lower(item) if key in _KEYWORDS and not keeps_keys else item)
-        for key, item in zip(keys, value.values(), strict=True)
-    )
-    return {key: _tidy(item, not keeps_keys and key in _NAMED_BY_THE_USER) for key, item in pairs}
-
-
-def _lower(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_lower(item) for item in value]
-    return value.strip().lower() if isinstance(value, str) and "{" not in value else value
+    items = zip(keys, value.values(), strict=True)
+    return {key: _tidy(item, not keeps_keys and key in _NAMED_BY_THE_USER) for key, item in items}
 
 
 def _explained(error: Any, written: dict[str, Any]) -> str:
     top, *rest = error["loc"]
-    place, keys = "", [str(key) for key in error["loc"] if isinstance(key, str) and key != "[key]"]
-    section: type[Section] = Study
-    if rest and top in KINDS:
-        step = (written[top] if isinstance(written[top], list) else [written[top]])[rest[0]]
+    keys = [key for key in error["loc"] if isinstance(key, str) and key != "[key]"]
+    place = ""
+    section: type[Section] = StudyFile
+    if rest and top in STEPS:
+        step = several(written[top])[rest[0]]
         called = repr(step["name"]) if isinstance(step, dict) and "name" in step else f"number {rest[0] + 1}"
-        place, keys, section = (
-            f"in [[{top}]] {called}: ",
-            keys[1:],
-            Published if "published" in keys[:-1] else KINDS[top],
-        )
+        place = f"in [[{top}]] {called}: "
+        section = Published if "published" in keys[:-1] else STEPS[top]
+        keys = keys[1:]
     elif rest and top in ("data", "models"):
         section = DataEntry if top == "data" else ModelEntry
     key = ".".join(keys)
@@ -93,9 +83,8 @@ def _explained(error: Any, written: dict[str, Any]) -> str:
     if error["type"] == "missing":
         return f"{place}the key {key!r} is missing."
     if error["type"] == "literal_error":
-        return place + str(
-            unknown(key, error["input"], re.findall(r"[\w-]+", error["ctx"]["expected"].replace(" or ", ",")))
-        )
+        choices = re.findall(r"[\w-]+", error["ctx"]["expected"].replace(" or ", ","))
+        return place + str(unknown(key, error["input"], choices))
     if error["type"] == "string_pattern_mismatch":
         return f"{place}the name {error['input']!r} may hold only letters, digits, dots, dashes and underscores."
     return f"{place}{key} cannot be {str(error['input'])[:60]!r}. {error['msg']}."

@@ -2,7 +2,6 @@
 
 import os
 import unicodedata
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,7 +17,7 @@ from epsball.models.model import Model
 from epsball.runtime.distributed import process_group
 from epsball.runtime.messages import Unavailable, require
 from epsball.study.cells import Cell, Named
-from epsball.study.schema import DataEntry, ModelEntry, Study
+from epsball.study.schema import SUBSET_KEYS, DataEntry, ModelEntry, Study
 
 T = TypeVar("T")
 
@@ -26,7 +25,10 @@ T = TypeVar("T")
 class Resources:
     def __init__(self, study: Study, home: Path, out: Path, given: set[str]) -> None:
         """Paths start at `home`, apart from those in the entries that were `given` by the caller."""
-        self._study, self._home, self._out, self._given = study, home, out, {str(one) for one in given}
+        self._study = study
+        self._home = home
+        self._out = out
+        self._given = {str(one) for one in given}
         self.missing: dict[str, str] = {}
         """Why a model, or what a cell should have made, is not to be had."""
         self._loaded: dict[tuple[str, int], Model] = {}
@@ -34,27 +36,29 @@ class Resources:
 
     def next_cell(self) -> None:
         """Lets go of the models that the last cell did not use."""
-        self._loaded, self._in_use = {key: self._loaded[key] for key in self._in_use}, set()
+        self._loaded = {key: self._loaded[key] for key in self._in_use}
+        self._in_use = set()
 
-    def entries(self, named: Named) -> Iterator[tuple[str, ModelEntry]]:
+    def entries(self, named: Named) -> list[tuple[str, ModelEntry]]:
         """Each member as it is written, and how to load it."""
-        for member in split_name(named.text)[0]:
-            entry = _entry(self._study.models, member) or ModelEntry(model=member)
-            if member.startswith("@"):
-                yield member, ModelEntry(model=str(self.made(member)))
-                continue
-            if entry.model in self._given:
-                yield member, entry
-                continue
-            name, weights = split_weights(entry.model or "")
-            if file := python_file(name):
-                name = f"{self.path(file)}:{name.rpartition(':')[2]}"
-            elif name and os.path.exists(self.path(name)):
-                name = str(self.path(name))
-            weights = entry.weights or weights
-            files = {"weights": weights, "classes": entry.classes}
-            paths = {key: file and str(self.path(file)) for key, file in files.items()}
-            yield member, entry.model_copy(update={"model": name, **paths})
+        return [(member, self.model_entry(member)) for member in split_name(named.text)[0]]
+
+    def model_entry(self, member: str) -> ModelEntry:
+        if member.startswith("@"):
+            return ModelEntry(model=str(self.made(member)))
+        entry = _entry(self._study.models, member) or ModelEntry(model=member)
+        if entry.model in self._given:
+            return entry
+        name, weights = split_weights(entry.model or "")
+        files = {"weights": entry.weights or weights, "classes": entry.classes}
+        paths = {key: file and str(self.path(file)) for key, file in files.items()}
+        return entry.model_copy(update={"model": self.located(name), **paths})
+
+    def located(self, name: str) -> str:
+        """A name that may be a path or "file.py:Name", as it is written from the working directory."""
+        if file := python_file(name):
+            return f"{self.path(file)}:{name.rpartition(':')[2]}"
+        return str(self.path(name)) if name and os.path.exists(self.path(name)) else name
 
     def model(self, named: Named, seed: int) -> Model:
         members = [self._member(member, entry, seed) for member, entry in self.entries(named)]
@@ -68,7 +72,7 @@ class Resources:
         if named.text.startswith("@"):
             self._require(named.text)
             entry = DataEntry(path=str(self.made(named.text).resolve()))
-        chosen = {name: cell.options[name] for name in ("split", "skip", "limit") if name in cell.options}
+        chosen = {name: cell.options[name] for name in SUBSET_KEYS if name in cell.options}
         return dataset(
             self._place(entry),
             self.path(entry.labels) if entry.labels and entry.labels.lower() != NO_TABLE else entry.labels,
@@ -76,9 +80,6 @@ class Resources:
             training=cell.kind in ("train", "heads") and key != "test",
             **(chosen if key == "data" else {}),
         )
-
-    def generator(self, name: str) -> str:
-        return str(next(self.entries(Named(name, name, name)))[1].model)
 
     def heads(self, named: Named) -> Path:
         self._require(named.text)

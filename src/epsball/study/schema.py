@@ -1,27 +1,46 @@
-"""What a study file may say. Most options of a step are those of its command, and a list of values makes a grid."""
+"""What a study file may say. A step has the options that its job declares, and a list of values makes a grid."""
 
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model
+
+from epsball import api
+from epsball.api.declaring import REQUIRED, Option, declared_options, several
+from epsball.api.options import Subset
 
 T = TypeVar("T")
 
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+JOBS: dict[str, Callable[..., Any]] = {
+    "train": api.train,
+    "generate": api.generate,
+    "heads": api.fit_heads,
+    "transfer": api.transfer,
+    "attack": api.attack,
+    "evaluate": api.evaluate,
+}
+"""The function that each kind of step calls."""
+MODEL_KEYS = ("model", "sources", "targets", "source", "labeller")
+DATA_KEYS = ("data", "test", "generated")
+SUBSET_KEYS = tuple(declared_options(Subset))
+SET_BY_THE_STUDY = ("seed", "device", "out", "overwrite", "allow_low_accuracy")
 
 
 def _as_text(value: Any) -> Any:
     return str(value) if isinstance(value, int | float) and not isinstance(value, bool) else value
 
 
+def _as_keyword(value: Any) -> Any:
+    """In any letter case, unless it holds a name from the sweep."""
+    return value.strip().lower() if isinstance(value, str) and "{" not in value else value
+
+
 def _as_table(key: str) -> BeforeValidator:
     return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
 
 
-Many = Annotated[list[T], BeforeValidator(_listed), Field(min_length=1)]
-Amount = Annotated[str, BeforeValidator(_as_text)]
-Count = Annotated[int, Field(ge=1)]
+Many = Annotated[list[T], BeforeValidator(several), Field(min_length=1)]
+Text = Annotated[str, BeforeValidator(_as_text)]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
 
@@ -36,9 +55,9 @@ class DataEntry(Section):
     """In place of a path: what the user must supply."""
     labels: str | None = None
     label_base: Literal[0, 1] | None = None
-    image_column: Amount | None = None
-    label_column: Amount | None = None
-    split_column: Amount | None = None
+    image_column: Text | None = None
+    label_column: Text | None = None
+    split_column: Text | None = None
 
 
 class ModelEntry(Section):
@@ -49,7 +68,7 @@ class ModelEntry(Section):
     fresh: bool = False
     mean: Many[float] | None = None
     std: Many[float] | None = None
-    size: Amount | None = None
+    size: Text | None = None
     classes: str | None = None
     """A file that lists the model's class names."""
     blocks: str = ""
@@ -68,106 +87,40 @@ class Step(Section):
     title: str | None = None
     about: str | None = None
     seeds: Many[Seed] | None = None
-    sweep: dict[str, Many[Amount]] = {}
+    sweep: dict[str, Many[Text]] = {}
     """Values for the {placeholders} in the step's text options."""
     pictures: bool = False
     published: Published | None = None
-    precision: Many[Literal["auto", "fp32", "bf16", "fp16"]] | None = None
-    batch_size: Many[Count] | None = None
 
-    whole: ClassVar[tuple[str, ...]] = ()
-    """The lists that one cell takes whole."""
-
-
-class DataStep(Step):
-    data: Many[str]
-    split: Many[str] | None = None
-    skip: Many[Annotated[int, Field(ge=0)]] | None = None
-    limit: Many[Count] | None = None
+    def options(self) -> dict[str, list[Any]]:
+        """Those of its job that the step gives."""
+        return {key: values for key, values in self if key not in Step.model_fields and values is not None}
 
 
-class AttackingStep(DataStep):
-    eps: Many[Amount] | None = None
-    norm: Many[str] | None = None
-    steps: Many[Count] | None = None
-    passes: Many[Count] | None = None
-    step_size: Many[Amount] | None = None
-    aim: Many[Amount] | None = None
-    heads: Many[str] | None = None
+def _options_of(kind: str) -> dict[str, Option]:
+    """By their keys. The order of a step's cells, and of the values in their names, follows this one."""
+    declared = declared_options(JOBS[kind])
+    own = {option.key or name: option for name, option in declared.items() if name not in SET_BY_THE_STUDY}
+    first = {key: own[key] for key in ("precision", "batch_size")}
+    data = {} if kind == "generate" else {"data": Option("A name from [data], or a path."), **declared_options(Subset)}
+    last = {key: own.pop(key) for key in ("model", "attack") if kind == "attack"}
+    return first | data | own | last
 
 
-class Transfer(AttackingStep):
-    sources: Many[str]
-    targets: Many[str]
-    attacks: Many[str] = ["auto"]
-    only_correct: Many[bool] | None = None
-
-    whole: ClassVar[tuple[str, ...]] = ("sources", "targets", "attacks", "heads")
-
-
-class Attack(AttackingStep):
-    model: Many[str]
-    attack: Many[str] = ["auto"]
-
-    whole: ClassVar[tuple[str, ...]] = ("heads",)
+def _field(option: Option) -> Any:
+    """A key that the file leaves out stays None, since a cell's folder is named after the keys that it has."""
+    value: Any = option.written_as if option.written_as in (bool, int, float) else Text
+    if option.choices or option.key == "aim":
+        value = Annotated[Literal[option.choices] if option.choices else Text, BeforeValidator(_as_keyword)]
+    values: Any = Many[Annotated[value, Field(**option.bounds)]]
+    return values, Field(... if option.default is REQUIRED else None, description=option.help)
 
 
-class Evaluate(DataStep):
-    model: Many[str]
-    eps: Many[Amount] | None = None
-    norm: Many[str] | None = None
-    suite: Many[Literal["fast", "autoattack"]] | None = None
-
-    whole: ClassVar[tuple[str, ...]] = ("eps",)
-
-
-class Heads(DataStep):
-    model: Many[str]
-    to: Many[Literal["auto", "labels", "outputs"]] | None = None
-
-
-class Train(DataStep):
-    model: Many[str]
-    recipe: Many[str] | None = None
-    eps: Many[Amount] | None = None
-    norm: Many[str] | None = None
-    epochs: Many[Count] | None = None
-    steps: Many[Count] | None = None
-    optimiser: Many[Literal["muon", "adamw", "sgd"]] | None = None
-    learning_rate: Many[Annotated[float, Field(gt=0)]] | None = None
-    weight_decay: Many[Annotated[float, Field(ge=0)]] | None = None
-    averaging: Many[Annotated[float, Field(ge=0, lt=1)]] | None = None
-    label_smoothing: Many[Annotated[float, Field(ge=0, lt=1)]] | None = None
-    augment: Many[Literal["auto", "none", "flip", "crop"]] | None = None
-    generated: Many[str] | None = None
-    generated_share: Many[Annotated[float, Field(ge=0, lt=1)]] | None = None
-    source: Many[str] | None = None
-    validation: Many[Count] | None = None
-    test: Many[str] | None = None
-    test_limit: Many[Count] | None = None
-
-
-class Generate(Step):
-    labeller: Many[str]
-    count: Many[Count]
-    generator: Many[str] | None = None
-    sampler: Many[Literal["dpm-solver", "ddim", "ddpm"]] | None = None
-    steps: Many[Annotated[int, Field(ge=1, le=1000)]] | None = None
-    min_confidence: Many[Annotated[float, Field(ge=0, lt=1)]] | None = None
-    balance: Many[bool] | None = None
-
-
-KINDS: dict[str, type[Step]] = {
-    "train": Train,
-    "generate": Generate,
-    "heads": Heads,
-    "transfer": Transfer,
-    "attack": Attack,
-    "evaluate": Evaluate,
+OPTIONS = {kind: _options_of(kind) for kind in JOBS}
+STEPS: dict[str, Any] = {
+    kind: create_model(kind, __base__=Step, **{key: _field(option) for key, option in options.items()})
+    for kind, options in OPTIONS.items()
 }
-NOT_OPTIONS = ("name", "title", "about", "seeds", "sweep", "pictures", "published")
-MODEL_KEYS = ("model", "sources", "targets", "source", "labeller")
-DATA_KEYS = ("data", "test", "generated")
 
 
 class Study(Section):
@@ -176,12 +129,11 @@ class Study(Section):
     seeds: Many[Seed] = [0]
     data: dict[Name, Annotated[DataEntry, _as_table("path")]] = {}
     models: dict[Name, Annotated[ModelEntry, _as_table("model")]] = {}
-    train: Many[Train] = []
-    generate: Many[Generate] = []
-    heads: Many[Heads] = []
-    transfer: Many[Transfer] = []
-    attack: Many[Attack] = []
-    evaluate: Many[Evaluate] = []
 
     def steps(self) -> list[tuple[str, Step]]:
-        return [(kind, step) for kind in KINDS for step in getattr(self, kind)]
+        return [(kind, step) for kind in STEPS for step in getattr(self, kind)]
+
+
+_LISTS_OF_STEPS: dict[str, Any] = {kind: (Many[step], []) for kind, step in STEPS.items()}  # type: ignore[valid-type]
+StudyFile = create_model("Study", __base__=Study, **_LISTS_OF_STEPS)
+"""A study with a list for each kind of step."""

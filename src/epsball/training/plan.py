@@ -3,46 +3,16 @@
 import math
 from dataclasses import dataclass, replace
 
-from epsball.core.threats import Threat, parse_threat
-from epsball.runtime.messages import require, unknown
+from epsball.core.threats import THREATS, Amount, Threat, parse_amount, parse_threat
+from epsball.runtime.messages import require
+from epsball.training.adapting import Adapted
 from epsball.training.recipes import Phase, parse_recipe
 
-_EPOCHS, _EPS = 10, 8 / 255
+EPOCHS = 10
+_EPS = 8 / 255
 _LEARNING_RATES = {"muon": (0.05, 0.005), "adamw": (2e-3, 1e-4), "sgd": (0.1, 0.01)}
 """From scratch, and for weights that are already trained."""
 _WEIGHT_DECAYS = {"muon": 0.05, "adamw": 0.05, "sgd": 5e-4}
-
-
-@dataclass(frozen=True)
-class Options:
-    """What the user asked for. None leaves the choice to `Plan.of`."""
-
-    recipe: str
-    eps: float | None
-    norm: str
-    epochs: int | None
-    steps: int | None
-    batch_size: int
-    optimiser: str | None
-    learning_rate: float | None
-    weight_decay: float | None
-    averaging: float | None
-    label_smoothing: float
-    augment: str
-    generated_share: float | None
-    seed: int
-
-    def __post_init__(self) -> None:
-        require(self.norm.lower() != "l0", "Training works with linf and l2.")
-        require(self.batch_size >= 2, f"Training needs batches of at least 2 images, not {self.batch_size}.")
-        require(self.learning_rate is None or self.learning_rate > 0, "The learning rate must be above 0.")
-        require(self.weight_decay is None or self.weight_decay >= 0, "Weight decay must be at least 0.")
-        for name in ("averaging", "label_smoothing", "generated_share"):
-            require(0 <= (getattr(self, name) or 0) < 1, f"--{name.replace('_', '-')} lies in [0, 1).")
-        if self.optimiser not in (None, *_LEARNING_RATES):
-            raise unknown("optimiser", self.optimiser, _LEARNING_RATES)
-        if self.augment not in (kinds := ("auto", "none", "flip", "crop")):
-            raise unknown("augmentation", self.augment, kinds)
 
 
 @dataclass(frozen=True)
@@ -51,7 +21,8 @@ class Plan:
     """Each has its `epochs` and `eps`."""
     preparation: int
     """How many of the phases only fit a new head, so that "before" is measured after them."""
-    norm: str
+    norm: str | Threat
+    """A name, or the user's own threat, whose file then runs once and not for each batch."""
     batch_size: int
     optimiser: str
     learning_rate: float
@@ -63,39 +34,9 @@ class Plan:
     ramps_eps: bool
     seed: int
 
-    @classmethod
-    def of(cls, options: Options, *, fresh: bool, new_head: bool, grey: bool, real: int, generated: int) -> "Plan":
-        phases = [_settled(phase, options) for phase in parse_recipe(options.recipe)]
-        paper = all(phase.paper_eps is not None for phase in phases)
-        # The paper fine-tunes each model for 5 epochs before it hardens it for 10.
-        prepare = paper and (new_head or fresh) and phases[0].search is not None
-        if prepare:
-            phases.insert(
-                0, replace(parse_recipe("clean")[0], epochs=math.ceil(epochs_of(phases[0]) / 2), eps=phases[0].eps)
-            )
-        optimiser = options.optimiser or ("adamw" if paper else "muon")
-        # Digits and letters change their meaning in a mirror, and shifts pay only in long runs.
-        augment = "none" if paper or grey else "flip" if sum(map(epochs_of, phases)) <= 20 else "crop"
-        return cls(
-            tuple(phases),
-            int(prepare),
-            options.norm,
-            min(options.batch_size, real),
-            optimiser,
-            options.learning_rate or _LEARNING_RATES[optimiser][not fresh],
-            _WEIGHT_DECAYS[optimiser] if options.weight_decay is None else options.weight_decay,
-            (0 if paper else 0.995) if options.averaging is None else options.averaging,
-            options.label_smoothing,
-            augment if options.augment == "auto" else options.augment,
-            min(0.7, generated / (generated + real)) * (not paper)
-            if options.generated_share is None
-            else options.generated_share,
-            not paper,
-            options.seed,
-        )
-
     def threat(self, phase: Phase) -> Threat:
-        return parse_threat(phase.eps or 0, self.norm)
+        eps = phase.eps or 0
+        return parse_threat(eps, self.norm) if isinstance(self.norm, str) else replace(self.norm, eps=eps)
 
     @property
     def judged_phase(self) -> Phase:
@@ -104,13 +45,71 @@ class Plan:
 
 
 def epochs_of(phase: Phase) -> int:
-    return phase.epochs or _EPOCHS
+    return phase.epochs or EPOCHS
 
 
-def _settled(phase: Phase, options: Options) -> Phase:
-    search = phase.search
-    if search is not None and options.steps is not None and search.steps > 1 and "steps=" not in phase.name:
-        search = replace(search, steps=options.steps)
-    eps = parse_threat(options.eps if phase.eps is None else phase.eps, options.norm, phase.paper_eps or _EPS).eps
-    epochs = phase.epochs or (_EPOCHS if options.epochs is None else options.epochs)
-    return replace(phase, search=search, eps=eps, epochs=epochs)
+def parse_phases(
+    recipe: str, *, eps: Amount | None, norm: str | type[Threat], epochs: int | None, steps: int | None
+) -> list[Phase]:
+    """The recipe's phases. The options fill in what a phase does not say for itself."""
+    require(str(norm).lower() != "l0", "Training works with linf and l2.")
+    budget = None if eps is None else parse_amount(eps, "eps")
+    phases = []
+    for phase in parse_recipe(recipe):
+        search = phase.search
+        if search is not None and steps is not None and search.steps > 1 and "steps=" not in phase.name:
+            search = replace(search, steps=steps)
+        threat = parse_threat(budget if phase.eps is None else phase.eps, norm, linf_default=phase.paper_eps or _EPS)
+        phases.append(replace(phase, search=search, eps=threat.eps, epochs=phase.epochs or epochs or EPOCHS))
+    return phases
+
+
+def make_plan(
+    phases: list[Phase],
+    adapted: Adapted,
+    *,
+    grey: bool,
+    real: int,
+    generated: int,
+    norm: str | type[Threat],
+    batch_size: int,
+    optimiser: str | None,
+    learning_rate: float | None,
+    weight_decay: float | None,
+    averaging: float | None,
+    label_smoothing: float,
+    augment: str,
+    generated_share: float | None,
+    seed: int,
+) -> Plan:
+    """Settles the options that were left open, from the model and from the numbers of `real` and `generated` images."""
+    first = phases[0]
+    as_paper = all(phase.paper_eps is not None for phase in phases)
+    # The paper fine-tunes each model for 5 epochs before it hardens it for 10.
+    prepares = as_paper and (adapted.new_head or adapted.fresh) and first.search is not None
+    if prepares:
+        phases = [replace(parse_recipe("clean")[0], epochs=math.ceil(epochs_of(first) / 2), eps=first.eps), *phases]
+    optimiser = optimiser or ("adamw" if as_paper else "muon")
+    if averaging is None:
+        averaging = 0 if as_paper else 0.995
+    if augment == "auto":  # digits and letters change their meaning in a mirror, and shifts pay only in long runs
+        by_length = "flip" if sum(map(epochs_of, phases)) <= 20 else "crop"
+        augment = "none" if as_paper or grey else by_length
+    if generated_share is None:
+        generated_share = 0.0 if as_paper else min(0.7, generated / (generated + real))
+    threat = parse_threat(first.eps, norm)
+    return Plan(
+        phases=tuple(phases),
+        preparation=int(prepares),
+        norm=norm if isinstance(norm, str) and type(threat) in THREATS.values() else threat,
+        batch_size=min(batch_size, real),
+        optimiser=optimiser,
+        learning_rate=learning_rate or _LEARNING_RATES[optimiser][not adapted.fresh],
+        weight_decay=_WEIGHT_DECAYS[optimiser] if weight_decay is None else weight_decay,
+        averaging=averaging,
+        label_smoothing=label_smoothing,
+        augment=augment,
+        generated_share=generated_share,
+        ramps_eps=not as_paper,
+        seed=seed,
+    )

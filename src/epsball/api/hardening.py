@@ -1,0 +1,103 @@
+"""`train`."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any
+
+import epsball as eb
+from epsball.api import options
+from epsball.api.declaring import Option, with_checked_options
+
+
+@with_checked_options
+def train(
+    model: options.Model,
+    images: Any,
+    labels: Any = None,
+    recipe: Annotated[str, Option("See `epsball list recipes`.")] = "n-fgsm+gce",
+    *,
+    eps: Annotated[float | str | None, Option("The budget. Default: 8/255, or the paper's for its regimes.")] = None,
+    norm: options.Norm = "linf",
+    epochs: Annotated[int | None, Option("For each phase of the recipe. Default: 10.", ge=1)] = None,
+    steps: Annotated[int | None, Option("Steps of the recipe's attack, if it takes more than one.", ge=1)] = None,
+    batch_size: Annotated[int, Option("Images per update.", ge=2)] = 128,
+    optimiser: Annotated[str | None, Option("muon, adamw or sgd.", choices=("muon", "adamw", "sgd"))] = None,
+    learning_rate: Annotated[float | None, Option("Default: lower if the model is already trained.", gt=0)] = None,
+    weight_decay: Annotated[float | None, Option("Default: 0.05, or 0.0005 with sgd.", ge=0)] = None,
+    averaging: Annotated[
+        float | None, Option("The decay of the weights' moving average; 0 for none.", ge=0, lt=1)
+    ] = None,
+    label_smoothing: Annotated[float, Option("The share of each label spread over all classes.", ge=0, lt=1)] = 0.0,
+    augment: Annotated[
+        str, Option("auto, none, flip, or crop, which also flips.", choices=("auto", "none", "flip", "crop"))
+    ] = "auto",
+    generated: Annotated[
+        "eb.Dataset | str | PathLike[str] | None",
+        Option("More labelled images, from `epsball generate`.", written_as=Path),
+    ] = None,
+    generated_share: Annotated[
+        float | None, Option("Their share of each batch. Default: up to 0.7.", ge=0, lt=1)
+    ] = None,
+    source: Annotated[options.ModelLike | None, Option("The model that the recipe 'transferred' attacks.")] = None,
+    validation: Annotated[int | None, Option("Training images held out to choose the best epoch.", ge=1)] = None,
+    test: Annotated[
+        "eb.Dataset | str | PathLike[str] | None",
+        Option("Data for the final figures. Default: the test split, or else the held-out images."),
+    ] = None,
+    test_limit: Annotated[int, Option("The most test images to use.", ge=1)] = 1000,
+    seed: options.Seed = 0,
+    precision: options.Precision = "auto",
+    device: options.Device = None,
+    out: options.Out = None,
+    overwrite: options.Overwrite = False,
+) -> "eb.Training":
+    """Trains a robust copy of a model, and measures how robust it is.
+
+    With `out`, the folder loads as a model, and the same call carries on after an interruption.
+    """
+    from epsball.api import jobs
+    from epsball.api import training as stages
+    from epsball.training import checkpoints
+    from epsball.training.plan import make_plan, parse_phases
+
+    phases = parse_phases(recipe, eps=eps, norm=norm, epochs=epochs, steps=steps)
+    stages.require_inputs(phases, generated=generated, generated_share=generated_share, source=source)
+    with jobs.running("train", seed=seed, precision=precision, device=device, allow_low_accuracy=True) as job:
+        inputs = stages.load(
+            model, images, labels, generated=generated, test=test, source=source, validation=validation, device=device
+        )
+        plan = make_plan(
+            phases,
+            inputs.adapted,
+            grey=inputs.example.shape[1] == 1,
+            real=len(inputs.data) - inputs.held_out,
+            generated=len(inputs.generated or ()),
+            norm=norm,
+            batch_size=batch_size,
+            optimiser=optimiser,
+            learning_rate=learning_rate,
+            weight_decay=weight_decay,
+            averaging=averaging,
+            label_smoothing=label_smoothing,
+            augment=augment,
+            generated_share=generated_share,
+            seed=seed,
+        )
+        run = stages.prepare(inputs, plan, test_limit, precision)
+
+        teachers = [] if inputs.teacher is None else [inputs.teacher]
+        folder = job.write_to(
+            out,
+            overwrite,
+            inputs.data,
+            [inputs.adapted.model, *teachers],
+            other_inputs=[one for one in (inputs.test, inputs.generated) if one is not None],
+            lasting=checkpoints.FILES,
+        )
+        if folder is not None:
+            job.begin(**run.identity(), precision=precision)
+        run.train(folder)
+
+        rows, summary, examples, best = run.measure(recipe, job.settings, job.shards, illustrated=out is not None)
+        job.record(inputs.data.path, [best, *teachers])
+        return eb.Training.of(job.finish(summary, rows, examples, [best]), rows, model=best)
