@@ -7,7 +7,7 @@ and reaches public names through `eb`, which loads them on first use.
 from epsball.api.attacking import attack, transfer
 from epsball.api.evaluating import evaluate
 from epsball.api.generating import generate
-from epsball.api.hardening import train
 from epsball.api.inspecting import fit_heads, gradcam
+from epsball.api.training import train
 
 __all__ = ["attack", "evaluate", "fit_heads", "generate", "gradcam", "train", "transfer"]
