@@ -10,8 +10,8 @@ from torch import Tensor
 
 from epsball.core.preprocessing import Preprocessing
 from epsball.data.sampling import sample
-from epsball.data.sources import Source, Tensors, unreadable
-from epsball.runtime.messages import EpsballError, require, some_of
+from epsball.data.sources import Files, Source, Tensors, unreadable
+from epsball.runtime.messages import EpsballError, option, require, some_of
 
 Label = int | str
 
@@ -38,21 +38,25 @@ class Dataset:
     path: Path | None = None
     test: Callable[[], "Dataset | None"] | None = None
     """Opens the labelled test split that lies beside a training split, if there is one."""
-    other_labels: Callable[[], Collection[Label]] = tuple
+    other_labels: Callable[[], Collection[Label]] | None = None
     """Those of the data's other splits, which may have classes that this one lacks."""
 
     def __len__(self) -> int:
         return len(self.rows)
 
+    @property
+    def files(self) -> list[Path]:
+        """Those of the rows in use, if each image has its own."""
+        return [self.source.paths[row] for row in self.rows] if isinstance(self.source, Files) else []
+
     def subset(self, skip: int = 0, limit: int | None = None) -> "Dataset":
         """A range of the images in which each class has its share of the whole."""
         check_range(skip, limit, len(self))
-        if self.labels is None or (skip, limit) == (0, None):
-            return replace(self, rows=self.rows[skip:][:limit])
-        positions = sample([self.labels[row] for row in self.rows], skip, limit)
-        if isinstance(positions, range):
-            return replace(self, rows=self.rows[positions.start : positions.stop])
-        return replace(self, rows=[self.rows[position] for position in positions])
+        if self.labels is not None and (skip, limit) != (0, None):
+            positions = sample([self.labels[row] for row in self.rows], skip, limit)
+            if not isinstance(positions, range):
+                return replace(self, rows=[self.rows[position] for position in positions])
+        return replace(self, rows=self.rows[skip:][:limit])
 
     def beside(self, training: "Dataset") -> "Dataset":
         """As the test data of a training set, whose classes it shares."""
@@ -63,7 +67,7 @@ class Dataset:
         """Of all the splits."""
         own = set(self.labels or ())
         kinds = {type(label) for label in own}
-        return own | {label for label in self.other_labels() if type(label) in kinds}
+        return own | {label for label in (self.other_labels or tuple)() if type(label) in kinds}
 
     def known_base(self) -> int | None:
         """What numeric labels count from, if that is clear without a model."""
@@ -82,7 +86,7 @@ class Dataset:
             raise many_unreadable([self.names[row] for row in sorted(failed)], error) from error
 
     def tensors(self, model: Any = None) -> tuple[Tensor, Tensor | None]:
-        """All the images as floats in [0, 1], framed for a model from `epsball.load`, and their numeric labels."""
+        """All the images as floats in [0, 1], sized for a model from `epsball.load`, and their numeric labels."""
         images = self.read(self.rows, getattr(model, "preprocessing", Preprocessing()))
         images = images / 255 if images.dtype == torch.uint8 else images
         if self.labels is None:
@@ -90,12 +94,15 @@ class Dataset:
         labels = [self.labels[row] for row in self.rows]
         require(all(isinstance(label, int) for label in labels), "These labels are names. Pass the data set itself.")
         base = self.known_base()
-        require(base is not None, "These labels may count from 0 or from 1. Give label_base.")
+        require(base is not None, f"These labels may count from 0 or from 1. Give {option('label_base')}.")
         return images, torch.tensor(labels) - (base or 0)
 
 
 def check_range(skip: int, limit: int | None, count: int | None) -> None:
-    require(skip >= 0 and (limit is None or limit > 0), "--skip must be at least 0, and --limit at least 1.")
+    require(
+        skip >= 0 and (limit is None or limit > 0),
+        f"{option('skip')} must be at least 0, and {option('limit')} at least 1.",
+    )
     require(skip == 0 or count is None or skip < count, f"Skipping {skip} images leaves none of the {count}.")
 
 

@@ -1,4 +1,4 @@
-"""From a picture file to the pixels that a viewer shows, framed for a model."""
+"""From a picture file to the pixels that a viewer shows, resized and cropped for a model."""
 
 import io
 from collections.abc import Iterator
@@ -11,11 +11,9 @@ from PIL import Image, ImageCms, ImageOps
 from torch import Tensor
 
 from epsball.core.preprocessing import MOST_INPUT_PIXELS, Preprocessing
-from epsball.runtime.messages import EpsballError, first_line, require
+from epsball.runtime.messages import EpsballError, first_line, option
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"}
-
-
 MOST_PIXELS = 178_956_970
 """In a file. It is where Pillow stops by default."""
 
@@ -30,17 +28,17 @@ def viewed(picture: Image.Image, name: str, preprocessing: Preprocessing) -> Ten
     with _reading(name):
         if picture.width * picture.height > MOST_PIXELS:  # the caller may have lifted Pillow's own limit
             raise Image.DecompressionBombError
-        require(
-            preprocessing.size is not None or picture.width * picture.height <= MOST_INPUT_PIXELS,
-            f"{name!r} has {picture.width} x {picture.height} pixels, and at most {MOST_INPUT_PIXELS:,} can go into a "
-            "model. Give --size.",
-        )
+        if preprocessing.size is None and picture.width * picture.height > MOST_INPUT_PIXELS:
+            raise EpsballError(
+                f"{name!r} has {picture.width} x {picture.height} pixels, and at most {MOST_INPUT_PIXELS:,} can go "
+                f"into a model. Give {option('size')}."
+            )
         upright = ImageOps.exif_transpose(picture) if picture.getexif() else picture
         pixels = np.array(preprocessing.apply(_as_viewed(upright, preprocessing.channels)))
     return torch.from_numpy(np.atleast_3d(pixels).transpose(2, 0, 1))
 
 
-def framed(image: Tensor, preprocessing: Preprocessing) -> Tensor:
+def preprocessed(image: Tensor, preprocessing: Preprocessing) -> Tensor:
     """A picture in memory, as it would be read from a lossless file."""
     if preprocessing.size in (None, image.shape[1:]) and preprocessing.channels in (None, len(image)):
         return image

@@ -1,4 +1,4 @@
-"""`dataset`: every way of naming data."""
+"""`dataset`: from every way of naming data to the format that reads it."""
 
 import os
 from dataclasses import replace
@@ -7,16 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from epsball.data.dataset import Dataset, from_tensors, whole_numbers
-from epsball.data.decoding import SUFFIXES
-from epsball.data.formats.arrays import from_array_folder, from_npy, from_npz
-from epsball.data.formats.folders import LABEL_FOLDERS, from_files, holds_images
-from epsball.data.formats.layouts import listed_image, open_folder
-from epsball.data.formats.parquet import from_parquet_files, holds_pictures
-from epsball.data.formats.remote import from_archive, from_remote, is_remote
-from epsball.data.formats.streams import from_stream, is_stream
-from epsball.data.request import Request
+from epsball.data.formats import arrays, folders, hub, layouts, parquet, remote, streams
+from epsball.data.splits import Request
 from epsball.data.tables import cells
-from epsball.runtime.messages import require
+from epsball.runtime.messages import option, require
 
 NO_TABLE = "none"
 
@@ -43,46 +37,66 @@ def dataset(
     split, or with `training` to the training split. `skip` and `limit` take a range that keeps the mix of classes.
     A table's columns are found from what they hold, unless they are given by header or by number from 1.
     """
-    require(label_base in (None, 0, 1), f"--label-base is 0 or 1, not {label_base}.")
-    table = Path(labels).expanduser() if isinstance(labels, str | PathLike) else None
-    is_given = labels is not None and table is None
-    declined = table is not None and str(table).lower() == NO_TABLE
-    table = None if declined else table
-    columns = [None if name is None else str(name) for name in (image_column, label_column, split_column)]
-    request = Request(split, training, columns[0], columns[1], columns[2], not declined)
-    if isinstance(images, str | PathLike) and not is_remote(images):
-        data = _from_path(Path(images).expanduser(), table, request)
-    elif isinstance(images, str):
-        require(table is None, f"There is no file or folder at {images}.")
-        data = from_remote(images, request)
+    require(label_base in (None, 0, 1), f"{option('label_base')} is 0 or 1, not {label_base}.")
+    names_a_table = isinstance(labels, str | PathLike)
+    request = Request(
+        split,
+        training,
+        image_column=_text(image_column),
+        label_column=_text(label_column),
+        split_column=_text(split_column),
+        reads_label_files=not (names_a_table and str(labels).lower() == NO_TABLE),
+    )
+    table = Path(labels).expanduser() if names_a_table and request.reads_label_files else None
+    numbers = None if names_a_table else labels
+
+    if isinstance(images, str | PathLike):
+        data = _by_name(images, table, request)
     else:
         require(table is None, "A label table names image files. Give tensors one class number per image.")
-        if not is_given and is_stream(images) and not _is_paths(images):
-            return replace(from_stream(images, skip, limit), label_base=label_base or 0)
+        if numbers is None and streams.is_stream(images) and not _is_paths(images):
+            # A stream is read at once, so it takes its own sample.
+            return replace(streams.from_stream(images, skip, limit), label_base=label_base or 0)
         data = _from_memory(images)
-    if is_given:
-        given = dict(zip(data.rows, whole_numbers(labels, len(data), "labels"), strict=True))
-        numbers = [given.get(row, 0) for row in range(len(data.names))]
-        data = replace(data, labels=numbers, label_base=0, other_labels=tuple)
+    if numbers is not None:
+        given = dict(zip(data.rows, whole_numbers(numbers, len(data), "labels"), strict=True))
+        every_row = [given.get(row, 0) for row in range(len(data.names))]
+        data = replace(data, labels=every_row, label_base=0, other_labels=None)
     require(
         data.labels is not None or label_column is None or split is not None,
-        f"No table beside the images has the column {label_column!r}. Give the table with --labels.",
+        f"No table beside the images has the column {label_column!r}. Give the table with {option('labels')}.",
     )
-    if label_base is not None:
-        data = _counting_from(data, label_base)
-    return data.subset(skip, limit)
+    return (data if label_base is None else _counting_from(data, label_base)).subset(skip, limit)
 
 
-def _counting_from(data: Dataset, base: int) -> Dataset:
-    def test() -> Dataset | None:
-        tested = data.test() if data.test else None
-        return None if tested is None else replace(tested, label_base=base)
+def _by_name(name: str | PathLike[str], table: Path | None, request: Request) -> Dataset:
+    if remote.is_remote(name) and table is None:
+        return remote.from_official_name(str(name), request) or hub.from_hub(str(name), request)
+    path = Path(name).expanduser()
+    require(os.path.exists(path), f"There is no file or folder at {path}.")
+    if table is None and (archived := remote.from_archive(path, request)):
+        return archived
+    if not path.is_dir():
+        return _from_file(path, table, request)
+    may_hold_arrays = table is None and not folders.holds_images(path)
+    return (may_hold_arrays and arrays.from_folder(path, request)) or layouts.open_folder(path, table, request)
 
-    return replace(data, label_base=base, test=data.test and test)
 
-
-def _is_paths(images: Any) -> bool:
-    return isinstance(images, list | tuple) and bool(images) and all(isinstance(one, str | PathLike) for one in images)
+def _from_file(path: Path, table: Path | None, request: Request) -> Dataset:
+    suffix = path.suffix.lower()
+    if suffix == ".npy":
+        return arrays.from_npy(path, table, request)
+    if suffix in cells.SUFFIXES and not (suffix == ".parquet" and parquet.holds_pictures(path)):
+        lies_apart = path.parent.name.lower() in folders.LABEL_FOLDERS and not folders.holds_images(path.parent)
+        return layouts.open_folder(path.parent.parent if lies_apart else path.parent, path, request)
+    if table is not None:
+        require(folders.is_file_name(path.name), f"A label table names image files, and {path} is none.")
+        return layouts.listed_image(path, table, request)
+    if suffix == ".npz":
+        return arrays.from_npz(path, request)
+    if suffix == ".parquet":
+        return parquet.from_parquet_files([path], request)
+    return folders.from_files(path.parent, [path.name])
 
 
 def _from_memory(images: Any) -> Dataset:
@@ -91,26 +105,21 @@ def _from_memory(images: Any) -> Dataset:
     if _is_paths(images):
         paths = [Path(one).expanduser().absolute() for one in images]
         folder = Path(os.path.commonpath([path.parent for path in paths]))
-        return from_files(folder, [path.relative_to(folder).as_posix() for path in paths])
-    return from_stream(images) if is_stream(images) else from_tensors(images)
+        return folders.from_files(folder, [path.relative_to(folder).as_posix() for path in paths])
+    return streams.from_stream(images) if streams.is_stream(images) else from_tensors(images)
 
 
-def _from_path(path: Path, table: Path | None, request: Request) -> Dataset:
-    require(os.path.exists(path), f"There is no file or folder at {path}.")
-    if table is None and (official := from_archive(path, request)) is not None:
-        return official
-    if path.is_dir():
-        arrays = from_array_folder(path, request) if table is None and not holds_images(path) else None
-        return open_folder(path, table, request) if arrays is None else arrays
-    suffix = path.suffix.lower()
-    if suffix == ".npy":
-        return from_npy(path, table, request)
-    if suffix in cells.SUFFIXES and not (suffix == ".parquet" and holds_pictures(path)):
-        apart = path.parent.name.lower() in LABEL_FOLDERS and not holds_images(path.parent)
-        return open_folder(path.parent.parent if apart else path.parent, path, request)
-    require(table is None or suffix in SUFFIXES, f"A label table names image files, and {path} is none.")
-    if suffix == ".npz":
-        return from_npz(path, request)
-    if suffix == ".parquet":
-        return from_parquet_files([path], request)
-    return from_files(path.parent, [path.name]) if table is None else listed_image(path, table, request)
+def _is_paths(images: Any) -> bool:
+    return isinstance(images, list | tuple) and bool(images) and all(isinstance(one, str | PathLike) for one in images)
+
+
+def _counting_from(data: Dataset, base: int) -> Dataset:
+    def open_test() -> Dataset | None:
+        test = data.test() if data.test else None
+        return test and replace(test, label_base=base)
+
+    return replace(data, label_base=base, test=data.test and open_test)
+
+
+def _text(column: str | int | None) -> str | None:
+    return None if column is None else str(column)

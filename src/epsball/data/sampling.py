@@ -27,7 +27,8 @@ def sample(labels: Sequence[Hashable], skip: int, limit: int | None) -> Sequence
 def is_shuffled(labels: Sequence[Hashable]) -> bool:
     """Whether neighbours share a class no more often than by chance, and no class leans towards one end."""
     classes = _coded(labels)
-    sizes, count = np.bincount(classes), len(classes)
+    sizes = np.bincount(classes)
+    count = len(classes)
     if len(sizes) < 2:
         return True
     repeats = int((classes[1:] == classes[:-1]).sum())

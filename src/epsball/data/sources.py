@@ -1,7 +1,8 @@
 """Where pixels come from. Each source reads only the rows that it is asked for."""
 
-import bisect
-from collections.abc import Iterator, Sequence
+import tempfile
+import weakref
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,8 +14,8 @@ from torch import Tensor
 from epsball.core.batch import chunks
 from epsball.core.hashing import digest
 from epsball.core.preprocessing import Preprocessing
-from epsball.data.decoding import decode, framed
-from epsball.runtime.messages import EpsballError, first_line, require
+from epsball.data.decoding import decode, preprocessed
+from epsball.runtime.messages import EpsballError, on_command_line, option, require
 from epsball.runtime.progress import bar
 
 _ROUNDING_SLACK = 1e-5
@@ -71,13 +72,13 @@ class Tensors:
 
 
 class Pictures:
-    """uint8 [N, C, H, W] images from a file, which are framed as separate files would be."""
+    """uint8 [N, C, H, W] images from a file, which are preprocessed as separate files would be."""
 
     def __init__(self, images: Tensor) -> None:
         self._images = images
 
     def read(self, rows: Sequence[int], preprocessing: Preprocessing) -> Tensor:
-        return torch.stack([framed(self._images[row], preprocessing) for row in rows]).contiguous()
+        return torch.stack([preprocessed(self._images[row], preprocessing) for row in rows]).contiguous()
 
     def stamp(self) -> str:
         return digest(self._images)
@@ -88,58 +89,48 @@ class Files:
         self.paths = paths
 
     def read(self, rows: Sequence[int], preprocessing: Preprocessing) -> Tensor:
-        return _decode_all([self.paths[row] for row in rows], [str(self.paths[row]) for row in rows], preprocessing)
+        return decode_all([self.paths[row] for row in rows], [str(self.paths[row]) for row in rows], preprocessing)
 
     def stamp(self) -> str:
-        return _stamp(self.paths)
+        return stamp_of(self.paths)
 
 
-class ParquetColumn:
-    """Encoded pictures in a column of Parquet files. Reading in rising order makes one pass over them."""
+class Spool:
+    """Images that were read once into a temporary file, so that random transforms cannot change them between passes."""
 
-    _ROWS_PER_READ = 128
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.paths = paths
+        """The folders that the images came from, which no job may overwrite."""
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._starts: dict[int, int] = {}
+        self._shapes: set[torch.Size | None] = set()
+        """None stands for PIL images."""
+        self._has_floats = False
+        self._stamp = ""
 
-    def __init__(self, paths: Sequence[Path], counts: Sequence[int], column: str) -> None:
-        self.paths, self._column = paths, column
-        self._starts = np.cumsum([0, *counts]).tolist()
-        self._batches: Iterator[tuple[int, list[Any]]] = iter(())
-        self._first, self._held = 0, list[Any]()
+    def add(self, row: int, pixels: Tensor, was_picture: bool) -> None:
+        self._starts[row] = self._file.seek(0, 2)
+        self._has_floats |= pixels.is_floating_point()
+        self._shapes.add(None if was_picture else pixels.shape)
+        self._stamp = digest(self._stamp, pixels)
+        np.save(self._file, pixels.numpy())
 
     def read(self, rows: Sequence[int], preprocessing: Preprocessing) -> Tensor:
-        encoded = {row: self._bytes(row) for row in sorted(rows)}
-        return _decode_all([encoded[row] for row in rows], [f"row {row}" for row in rows], preprocessing)
+        """Tensors of one shape keep it, as they would in one big tensor. Others are preprocessed like files."""
+        like_files = None in self._shapes or len(self._shapes) > 1
+        images = []
+        for row in rows:
+            require(row in self._starts, f"Image {row} of the data set is not in use, and was not read.")
+            self._file.seek(self._starts[row])
+            image = torch.from_numpy(np.load(self._file))
+            images.append(preprocessed(image, preprocessing) if like_files else image)
+        if self._has_floats:  # whichever rows these are, every read must give one type
+            images = [image / 255 if image.dtype == torch.uint8 else image for image in images]
+        return _stacked(images, [f"image {row}" for row in rows])
 
     def stamp(self) -> str:
-        return _stamp(self.paths)
-
-    def _bytes(self, row: int) -> bytes:
-        if not self._held or not self._first <= row < self._first + 100 * self._ROWS_PER_READ:
-            self._batches, self._first, self._held = self._stream_from(row), 0, []
-        while not self._first <= row < self._first + len(self._held):
-            try:
-                self._first, self._held = next(self._batches)
-            except (OSError, ValueError) as error:
-                self._held = []  # the stream has ended, so the next read starts another
-                raise EpsballError(f"Row {row} of the Parquet data is damaged: {first_line(error)}") from error
-        cell = self._held[row - self._first]
-        encoded = cell.get("bytes") if isinstance(cell, dict) else cell
-        if not isinstance(encoded, bytes):
-            raise EpsballError(f"Row {row} of the Parquet data holds no image bytes.")
-        return encoded
-
-    def _stream_from(self, row: int) -> Iterator[tuple[int, list[Any]]]:
-        import pyarrow.parquet as pq
-
-        for index in range(bisect.bisect_right(self._starts, row) - 1, len(self.paths)):
-            with pq.ParquetFile(self.paths[index], buffer_size=2**20, pre_buffer=False) as file:
-                start = self._starts[index]
-                for group in range(file.num_row_groups):
-                    if start + (size := file.metadata.row_group(group).num_rows) <= row:
-                        start += size
-                        continue
-                    for batch in file.iter_batches(self._ROWS_PER_READ, [group], [self._column], use_threads=False):
-                        yield start, batch.column(0).to_pylist()
-                        start += len(batch)
+        return self._stamp
 
 
 class Remembering:
@@ -180,25 +171,27 @@ def unreadable(source: Source, rows: Sequence[int], preprocessing: Preprocessing
     return failed
 
 
-def _stamp(paths: Sequence[Path]) -> str:
+def stamp_of(paths: Sequence[Path]) -> str:
     return digest([(path.resolve(), (status := path.stat()).st_size, status.st_ctime_ns) for path in paths])
 
 
-def _decode_all(sources: Sequence[Path | bytes], names: Sequence[str], preprocessing: Preprocessing) -> Tensor:
+def decode_all(sources: Sequence[Path | bytes], names: Sequence[str], preprocessing: Preprocessing) -> Tensor:
     # Pillow releases the GIL while it decodes, but for thumbnails the threads cost more than they gain.
-    if all(isinstance(source, bytes) and len(source) < _SMALL_FILE_BYTES for source in sources):
-        images = [decode(source, name, preprocessing) for source, name in zip(sources, names, strict=True)]
-    else:
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            images = list(pool.map(lambda source, name: decode(source, name, preprocessing), sources, names))
-    return stacked(images, names)
+    are_small = all(isinstance(source, bytes) and len(source) < _SMALL_FILE_BYTES for source in sources)
+    with ThreadPoolExecutor(
+        torch.get_num_threads(), initializer=on_command_line.set, initargs=(on_command_line.get(),)
+    ) as pool:
+        mapped = map if are_small else pool.map
+        return _stacked(list(mapped(decode, sources, names, [preprocessing] * len(names))), names)
 
 
-def stacked(images: Sequence[Tensor], names: Sequence[str]) -> Tensor:
-    for image, name in zip(images, names, strict=True):
-        require(
-            image.shape[1:] == images[0].shape[1:],
-            f"{name!r} and {names[0]!r} differ in size, and the model does not say which it wants. Give --size.",
-        )
+def _stacked(images: Sequence[Tensor], names: Sequence[str]) -> Tensor:
+    odd = next(
+        (name for image, name in zip(images, names, strict=True) if image.shape[1:] != images[0].shape[1:]), None
+    )
+    require(
+        odd is None,
+        f"{odd!r} and {names[0]!r} differ in size, and the model does not say which it wants. Give {option('size')}.",
+    )
     channels = max(len(image) for image in images)
     return torch.stack([image.expand(channels, -1, -1) for image in images])

@@ -2,20 +2,19 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import PurePath
 from typing import TypeVar
 
 from epsball.data.dataset import Dataset, Label
-from epsball.data.request import Request
-from epsball.runtime.messages import EpsballError, note, silenced, unknown
+from epsball.runtime.messages import EpsballError, note, option, require, silenced, some_of, unknown
 
 P = TypeVar("P", bound=PurePath)
-Opener = Callable[[], Dataset | None]
-"""Gives None if the split turns out to have no images."""
+Splits = dict[str, Callable[[], Dataset | None]]
+"""For each split's name, what opens it. That gives None if the split turns out to have no images."""
 
 UNSPLIT = "other"
 KINDS = {
@@ -25,8 +24,30 @@ KINDS = {
 }
 """The words for a split, in the order in which they are preferred for scoring."""
 
-_FILLER = {"image", "images", "img", "imgs", "jpeg", "jpg", "png", "photos", "pictures", "data", "dataset", "set"}
-_FILLER |= {"part", "batch", "files", "raw", "all", "v"}
+_FILLER = {
+    *("image", "images", "img", "imgs", "jpeg", "jpg", "png", "photos", "pictures"),
+    *("data", "dataset", "set", "part", "batch", "files", "raw", "all", "v"),
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    """Which part of the data the user has asked for. A column is given by its header, or by its number from 1."""
+
+    split: str | None = None
+    training: bool = False
+    image_column: str | None = None
+    label_column: str | None = None
+    split_column: str | None = None
+    reads_label_files: bool = True
+
+    @property
+    def columns(self) -> list[str]:
+        return [name for name in (self.image_column, self.label_column, self.split_column) if name]
+
+    def without_split(self) -> "Request":
+        """For reading a file or folder that holds only the chosen split."""
+        return replace(self, split=None)
 
 
 def words(name: str) -> list[str]:
@@ -69,14 +90,38 @@ def split_folders(names: Collection[str]) -> list[str]:
     return []
 
 
-def by_split(files: Sequence[P], wanted: str | None) -> dict[str, list[P]]:
+def by_split(files: Iterable[P], wanted: str | None) -> dict[str, list[P]]:
     """Files by the split that their name or their folder's mentions."""
     splits = defaultdict(list)
+    known = {*KINDS, (wanted or "test").lower()}
     for path in files:
-        mentioned = [*re.split(r"[\W_]", path.stem.lower()), path.parent.name.lower()]
-        found = (word for word in mentioned if word in KINDS or word == (wanted or "").lower() != "")
-        splits[next(found, UNSPLIT)].append(path)
+        mentioned = [*re.split(r"[\W_]", path.stem.lower()), *words(path.stem), path.parent.name.lower()]
+        splits[next((word for word in mentioned if word in known), UNSPLIT)].append(path)
     return dict(splits)
+
+
+def choose_files(files: Iterable[P], read: Callable[[list[P], Request], Dataset], request: Request) -> Dataset | None:
+    """Files that are not named after splits may hold the splits themselves."""
+    splits = by_split(files, request.split)
+    if set(splits) <= {UNSPLIT}:
+        return read(splits[UNSPLIT], request) if splits else None
+    return choose({name: partial(read, some, request.without_split()) for name, some in splits.items()}, request)
+
+
+def by_row(data: Dataset, memberships: Iterable[tuple[int, str]], request: Request) -> dict[str, Dataset]:
+    """The splits of data whose rows are each given with the name of their split."""
+    rows = defaultdict(list)
+    for row, name in memberships:
+        rows[name].append(row)
+    require(
+        len(rows) < 2 or request.split is not None or any(map(kind_of, rows)),
+        f"The data has the splits {some_of(sorted(rows), 12)}. Choose one with {option('split')}.",
+    )
+    return {name: data if some == list(data.rows) else replace(data, rows=some) for name, some in rows.items()}
+
+
+def already_open(splits: Mapping[str, Dataset]) -> Splits:
+    return {name: partial(replace, data) for name, data in splits.items()}
 
 
 def in_order(names: Collection[str], request: Request) -> list[str]:
@@ -84,71 +129,60 @@ def in_order(names: Collection[str], request: Request) -> list[str]:
     if request.split is not None:
         wanted = request.split.strip().lower()
         same = [name for name in names if name.replace("_", "") == wanted.replace("_", "")]
-        alike = [name for name in names if wanted in KINDS and kind_of(name) == KINDS[wanted]]
-        return same or alike
-    kinds = ("train", "test", "val") if request.training else ("test", "val", "train")
-    plain_first = sorted(names, key=lambda name: (list(KINDS).index(name) if name in KINDS else len(KINDS), name))
-    ranked = [name for kind in kinds for name in plain_first if kind_of(name) == kind]
-    return ranked + [name for name in names if name == UNSPLIT]
+        return same or [name for name in names if wanted in KINDS and kind_of(name) == KINDS[wanted]]
+    # Training takes the images that are in no split before it takes those that are meant for scoring.
+    kinds = ("train", UNSPLIT, "test", "val") if request.training else ("test", "val", "train", UNSPLIT)
+    plain_first = [word for word in KINDS if word in names] + sorted(set(names).difference(KINDS))
+    return [name for kind in kinds for name in plain_first if (kind_of(name) or name) == kind]
 
 
-def choose(openers: Mapping[str, Opener], request: Request) -> Dataset:
-    data = choose_if_any(openers, request)
-    if data is None:
-        raise no_such_split(request, openers)
+def choose(splits: Splits, request: Request) -> Dataset:
+    if (data := choose_if_any(splits, request)) is None:
+        raise no_such_split(request, splits)
     return data
 
 
 def no_such_split(request: Request, names: Collection[str]) -> EpsballError:
-    if splits := [name for name in names if name != UNSPLIT]:
-        return unknown("split", request.split, splits)
-    return EpsballError(f"The data has no split {request.split!r}. Leave out --split, or give --split-column.")
+    if named := [name for name in names if name != UNSPLIT]:
+        return unknown("split", request.split, named)
+    return EpsballError(
+        f"The data has no split {request.split!r}. Leave out {option('split')}, or give {option('split_column')}."
+    )
 
 
-def choose_if_any(openers: Mapping[str, Opener], request: Request) -> Dataset | None:
+def choose_if_any(splits: Splits, request: Request) -> Dataset | None:
     """The best split that has labels, or else the best. The others are opened only when they are needed."""
-    opened = {name: cache(opener) for name, opener in openers.items()}
-    passed_over: dict[str, Dataset] = {}
-    for name in in_order(opened, request):
-        data = opened[name]()
-        if data is not None and data.labels is not None:
-            break
-        if data is not None:
-            passed_over[name] = data
-    else:
-        if not passed_over:
-            return None
-        name, data = next(iter(passed_over.items()))
-        passed_over = {}
-    if request.split is None and len(opened) > 1 and name != UNSPLIT:
-        reason = f", because {' and '.join(passed_over)} has no labels" if passed_over else ""
-        note(f"Using the {name} split{reason}. Choose another with --split.")
-    others = [other for other in in_order(opened, Request()) if kind_of(other) not in (kind_of(name), None)]
+    splits = {name: cache(opener) for name, opener in splits.items()}
+    ranked = in_order(splits, request)
+    name = _first_labelled(splits, ranked) or next((name for name in ranked if splits[name]()), None)
+    if name is None or (data := splits[name]()) is None:
+        return None
+    if request.split is None and len(splits) > 1 and name != UNSPLIT:
+        unlabelled = [better for better in ranked[: ranked.index(name)] if splits[better]()]
+        reason = f", because {' and '.join(unlabelled)} has no labels" if unlabelled else ""
+        note(f"Using the {name} split{reason}. Choose another with {option('split')}.")
+
+    others = [other for other in in_order(splits, Request()) if kind_of(other) not in (kind_of(name), None)]
     if not others:
         return data
-    tests = [opened[other] for other in others if kind_of(other) != "train"]
+    chosen = replace(data, other_labels=data.other_labels or cache(partial(_labels_of, splits, others)))
+    tests = [other for other in others if kind_of(other) != "train"]
 
-    def test() -> Dataset | None:
-        found = (opener() for opener in tests)
-        return next((one for one in found if one is not None and one.labels is not None), None)
+    def open_test() -> Dataset | None:
+        test = splits[best]() if (best := _first_labelled(splits, tests)) else None
+        return test and test.beside(chosen)
 
-    def linked(split: Dataset, rest: Sequence[str]) -> Dataset:
-        """Class folders know their own classes."""
-        return split if split.other_labels is not tuple else replace(split, other_labels=_labels_of(opened, rest))
-
-    def linked_test() -> Dataset | None:
-        return None if (found := test()) is None else linked(found, [name, *others])
-
-    return replace(linked(data, others), test=linked_test if tests else None)
+    return replace(chosen, test=open_test if tests else None)
 
 
-def _labels_of(openers: Mapping[str, Opener], names: Sequence[str]) -> Callable[[], set[Label]]:
-    @cache
-    def labels() -> set[Label]:
-        found: set[Label] = set()
-        for name in names:
-            with silenced(), suppress(EpsballError):  # a fault in a split that is not in use is no obstacle
-                found.update(() if (data := openers[name]()) is None else data.labels or ())
-        return found
+def _first_labelled(splits: Splits, names: Sequence[str]) -> str | None:
+    return next((name for name in names if (data := splits[name]()) and data.labels is not None), None)
 
+
+def _labels_of(splits: Splits, names: Sequence[str]) -> set[Label]:
+    labels: set[Label] = set()
+    for name in names:
+        with silenced(), suppress(EpsballError):  # a fault in a split that is not in use is no obstacle
+            if data := splits[name]():
+                labels.update(data.labels or ())
     return labels

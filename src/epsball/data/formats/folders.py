@@ -10,13 +10,22 @@ from epsball.data.decoding import SUFFIXES
 from epsball.data.sources import Files
 from epsball.data.splits import kind_of, names_no_class
 from epsball.runtime.files import RESULT_MARKER
-from epsball.runtime.messages import require, some_of
+from epsball.runtime.messages import option, require, some_of
 
 LABEL_FOLDERS = ("annotations", "labels", "lists", "meta", "metadata", "splits")
 
 
 def is_clutter(name: str) -> bool:
     return name.startswith((".", "~$")) or name == "__MACOSX"
+
+
+def is_file_name(text: str) -> bool:
+    """Of an image."""
+    return "." in text and f".{text.rpartition('.')[2].lower()}" in SUFFIXES
+
+
+def entries_of(folder: Path, pattern: str = "*") -> list[Path]:
+    return sorted(entry for entry in folder.glob(pattern) if not is_clutter(entry.name))
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -38,7 +47,7 @@ def holds_images(folder: Path) -> bool:
     return next(_walk(folder), None) is not None
 
 
-def loose_images(folder: Path) -> bool:
+def has_loose_images(folder: Path) -> bool:
     """Whether it has images outside its sub-folders. They are walked first."""
     return "/" not in next(_walk(folder), "/")
 
@@ -46,14 +55,15 @@ def loose_images(folder: Path) -> bool:
 def _walk(folder: Path) -> Iterator[str]:
     above: dict[str, set[str]] = {}
     for parent, folders, files in os.walk(folder, followlinks=True):
-        outer, real = above.get(os.path.dirname(parent), set()), os.path.realpath(parent)  # noqa: PTH120
+        outer = above.get(os.path.dirname(parent), set())  # noqa: PTH120
+        real = os.path.realpath(parent)
         above[parent] = {*outer, real}
         if (RESULT_MARKER in files and Path(parent) != folder) or real in outer:  # a link may lead back up
             folders.clear()
             continue
         folders[:] = [name for name in folders if not is_clutter(name)]
         prefix = "" if Path(parent) == folder else f"{Path(parent).relative_to(folder).as_posix()}/"
-        yield from (prefix + name for name in files if not is_clutter(name) and Path(name).suffix.lower() in SUFFIXES)
+        yield from (prefix + name for name in files if not is_clutter(name) and is_file_name(name))
 
 
 def from_files(folder: Path, names: Sequence[str], labels: Sequence[Label] | None = None) -> Dataset:
@@ -71,7 +81,7 @@ def from_folder(folder: Path) -> Dataset:
     require(
         not loose,
         f"{folder} holds both class folders and loose images, such as {some_of(loose, 2)}. Move those into a class "
-        "folder, or give --labels.",
+        f"folder, or give {option('labels')}.",
     )
     if all(name.isdecimal() for name in classes):
         return from_files(folder, names, [int(name) for name in classes])

@@ -4,49 +4,58 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.utils import data as torch_data
 
 from epsball.core.batch import evenly_spread
+from epsball.core.preprocessing import Preprocessing
 from epsball.data.class_lists import WORDNET_ID
 from epsball.data.dataset import Dataset, Label, check_range, many_unreadable, whole_numbers
-from epsball.data.formats.spool import Spool
+from epsball.data.decoding import viewed
+from epsball.data.formats.arrays import channels_first
 from epsball.data.sampling import is_shuffled, sample
+from epsball.data.sources import Spool, Tensors
 from epsball.runtime.messages import EpsballError, first_line, require, warn
 
 Example = tuple[Any, Any]
 """An image and its label, in any form."""
 
 _PROBED_PAIRS = 48
+_IMAGE_KEYS = ("pixel_values", "image", "img", "x")
+_LABEL_KEYS = ("label", "labels", "fine_label", "target", "y")
 
 
 def is_stream(images: Any) -> bool:
     if isinstance(images, list | tuple):
-        return len({image.shape if isinstance(image, Tensor) else None for image in images}) > 1 or any(
-            not isinstance(image, Tensor) for image in images
-        )
+        return not all(isinstance(image, Tensor) and image.shape == images[0].shape for image in images)
     return isinstance(images, torch_data.Dataset | torch_data.DataLoader)
 
 
 def from_stream(stream: Any, skip: int = 0, limit: int | None = None) -> Dataset:
     """Only the images in use are kept."""
-    spool = Spool()
+    spool = Spool([Path(one.root) for one in _innermost(stream) if isinstance(getattr(one, "root", None), str | Path)])
     found: dict[int, Label | None] = {}
+    source = stream.dataset if isinstance(stream, torch_data.DataLoader) else stream
+    has_no_index = isinstance(source, torch_data.IterableDataset)
+    examples = _first(stream, skip, limit) if has_no_index else _sampled(stream, source, skip, limit)
     with torch.random.fork_rng(devices=[]):  # a DataLoader draws from the caller's generator
-        for row, (image, label) in _chosen(stream, skip, limit):
-            spool.add(row, image)
+        for row, (image, label) in examples:
+            spool.add(row, _pixels(image, row), was_picture=isinstance(image, Image.Image))
             found[row] = _label(label)
-    require(len(spool) > 0, f"The data set has no images{f' after the first {skip}' if skip else ''}.")
+    require(bool(found), f"The data set has no images{f' after the first {skip}' if skip else ''}.")
     known = [label for label in found.values() if label is not None]
     require(len(known) in (0, len(found)), "Some of the data set's images have a label, and others have none.")
     count = max(found) + 1
     rows = range(count - len(found), count) if min(found) == count - len(found) else list(found)
     # The rows that were never read still need an entry.
     labels = [known[0] if (label := found.get(row)) is None else label for row in range(count)] if known else []
-    names = _class_names(stream)
+    names = _class_names(*_innermost(stream))
     # ImageFolder numbers its folders in sorted order, even where their names are the classes' real numbers or ids.
     numbers, ids = (names and all(re.fullmatch(form, name) for name in names) for form in ("[0-9]+", WORDNET_ID))
     if names and (numbers or ids) and all(isinstance(label, int) and 0 <= label < len(names) for label in labels):
@@ -54,12 +63,7 @@ def from_stream(stream: Any, skip: int = 0, limit: int | None = None) -> Dataset
     return Dataset(spool, [str(row) for row in range(count)], rows, labels or None, class_names=names)
 
 
-def _chosen(stream: Any, skip: int, limit: int | None) -> Iterator[tuple[int, Example]]:
-    source = stream.dataset if isinstance(stream, torch_data.DataLoader) else stream
-    if isinstance(source, torch_data.IterableDataset):
-        check_range(skip, limit, None)
-        yield from _first(stream, skip, limit)
-        return
+def _sampled(stream: Any, source: Any, skip: int, limit: int | None) -> Iterator[tuple[int, Example]]:
     indices = _indices(stream)
     check_range(skip, limit, len(indices))
     rows = range(len(indices))[skip:][:limit]
@@ -69,13 +73,16 @@ def _chosen(stream: Any, skip: int, limit: int | None) -> Iterator[tuple[int, Ex
     try:
         yield from zip(chosen, _examples(stream, wanted), strict=False)
     except OSError as error:
-        if len(failed := _unreadable(source, wanted)) < 2:
+        files = getattr(source, "imgs", None)  # ImageFolder's paths
+        failed = [str(files[index][0]) if files else f"number {index}" for index in wanted if _fails(source, index)]
+        if len(failed) < 2:
             raise
         raise many_unreadable(failed, first_line(error)) from error
 
 
 def _first(stream: Any, skip: int, limit: int | None) -> Iterator[tuple[int, Example]]:
     """A stream may be endless, so only its start can be taken."""
+    check_range(skip, limit, None)
     labels = []
     for row, example in islice(enumerate(_examples(stream, None)), skip, limit and skip + limit):
         labels.append(_label(example[1]))
@@ -125,14 +132,10 @@ def _listed_labels(source: Any) -> list[Label] | None:
     return None
 
 
-def _unreadable(source: Any, indices: Sequence[Any]) -> list[str]:
-    files, failed = getattr(source, "imgs", None), []  # ImageFolder's paths
-    for index in indices:
-        try:
-            source[index]
-        except OSError:
-            failed.append(str(files[index][0]) if files else f"number {index}")
-    return failed
+def _fails(source: Any, index: Any) -> bool:
+    with suppress(OSError):
+        return source[index] is None
+    return True
 
 
 def _examples(stream: Any, indices: Sequence[Any] | None) -> Iterator[Example]:
@@ -150,26 +153,38 @@ def _examples(stream: Any, indices: Sequence[Any] | None) -> Iterator[Example]:
             yield from zip(images, [None] * len(images) if labels is None else labels, strict=True)
 
 
+def _pixels(image: Any, row: int) -> Tensor:
+    if isinstance(image, Image.Image):
+        return viewed(image, f"number {row}", Preprocessing())
+    require(
+        isinstance(image, Tensor | np.ndarray),
+        f"An image is a tensor, an array or a PIL image, not {type(image).__name__}.",
+    )
+    return Tensors(channels_first(image, "The data set's images", batched=False)).images[0]
+
+
 def _label(label: Any) -> Label | None:
     return label if label is None or isinstance(label, str) else whole_numbers(label, 1, "data set's labels")[0]
 
 
 def _parts(item: Any) -> Example:
     if isinstance(item, Mapping):
-        image, label = (
-            next((item[key] for key in keys if key in item), None)
-            for keys in (("pixel_values", "image", "img", "x"), ("label", "labels", "fine_label", "target", "y"))
-        )
+        image = next((item[key] for key in _IMAGE_KEYS if key in item), None)
         require(image is not None, f"The data set's items have the keys {list(item)}. Name two 'image' and 'label'.")
-        return image, label
+        return image, next((item[key] for key in _LABEL_KEYS if key in item), None)
     if isinstance(item, tuple | list):
         return item[0], item[1] if len(item) > 1 else None
     return item, None
 
 
-def _class_names(stream: Any) -> list[str] | None:
+def _innermost(stream: Any) -> list[Any]:
+    """The data sets inside any loaders, subsets and concatenations."""
+    if isinstance(stream, torch_data.ConcatDataset):
+        return [inner for part in stream.datasets for inner in _innermost(part)]
+    return _innermost(stream.dataset) if isinstance(stream, torch_data.DataLoader | torch_data.Subset) else [stream]
+
+
+def _class_names(first: Any, *others: Any) -> list[str] | None:
     """torchvision's data sets have them, unless a transform has changed the labels."""
-    while isinstance(stream, torch_data.DataLoader | torch_data.Subset):
-        stream = stream.dataset
-    names = getattr(stream, "classes", None) if getattr(stream, "target_transform", None) is None else None
+    names = None if others or getattr(first, "target_transform", None) else getattr(first, "classes", None)
     return list(names) if names and all(isinstance(name, str) for name in names) else None

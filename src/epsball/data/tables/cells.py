@@ -3,33 +3,30 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from epsball.data.formats.folders import is_file_name
 from epsball.data.tables import headers
-from epsball.data.tables.file_names import is_file_name
-from epsball.data.tables.records import json_records, parquet_records
+from epsball.data.tables.records import json_records, open_parquet
 from epsball.runtime.files import read_text
 from epsball.runtime.messages import EpsballError, require, some_of
 
 MOST_BYTES = 2**27
 """About two million rows."""
 
-TEXT = (".csv", ".tsv", ".txt", ".lst")
-JSON = (".json", ".jsonl", ".ndjson")
-UNREAD = {
+UNPLACED = "does not say which image each label is for. Write a CSV file with the columns 'filename,label' from it."
+_JSON = (".json", ".jsonl", ".ndjson")
+_UNREAD = {
     **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods", ".numbers"), "is a spreadsheet. Save it as 'CSV UTF-8'."),
-    **dict.fromkeys(
-        (".mat", ".npy", ".pkl", ".h5"),
-        "does not say which image each label is for. Write a CSV file with the columns 'filename,label' from it.",
-    ),
+    **dict.fromkeys((".mat", ".npy", ".pkl", ".h5"), UNPLACED),
 }
 """Files that may hold labels, and what to do about them."""
-SUFFIXES = (*TEXT, *JSON, ".parquet", *UNREAD)
+SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".parquet", *_JSON, *_UNREAD)
 
 FOREIGN = (".xml", ".gz", ".npz", ".pt", ".pth", ".feather", ".arrow")
 """Formats that are not read either, and hold labels too seldom to be suspected unless their name says so."""
@@ -66,8 +63,8 @@ class Table:
     def title(self, column: int) -> str:
         return repr(self.header[column]) if self.header and self.header[column] else str(column + 1)
 
-    def place(self, line: int) -> str:
-        return f"{self.unit} {line} of {self.path}"
+    def fault(self, line: int, problem: str) -> EpsballError:
+        return EpsballError(f"{self.unit} {line} of {self.path} {problem}")
 
     def describe(self) -> str:
         if self.header is not None:
@@ -79,24 +76,26 @@ def cell(cells: list[str], column: int) -> str:
     return cells[column] if column < len(cells) else ""
 
 
+def column_of(rows: Iterable[Row], column: int) -> list[str]:
+    return [cell(cells, column) for _, cells in rows]
+
+
 def read_table(path: Path, named: Collection[str] = ()) -> Table:
     """`named` are headers that the user has mentioned."""
     suffix = path.suffix.lower()
-    if suffix in UNREAD:
-        raise EpsballError(f"{path} {UNREAD[suffix]}")
+    require(suffix not in _UNREAD, f"{path} {_UNREAD.get(suffix)}")
     require(suffix not in FOREIGN, f"{path} cannot be read as labels. Write a CSV file with 'filename,label' from it.")
     if suffix == ".parquet":
-        return from_records(path, parquet_records(path))
+        with open_parquet(path) as file:
+            return from_records(path, file.read().to_pylist())
     text = read_text(path, MOST_BYTES, "label table")
-    if suffix in JSON:
+    if suffix in _JSON:
         return from_records(path, json_records(text, path))
-    separator = _separator(text, path)
-    start = list(islice(_rows(text, separator, path), _MOST_TITLE_ROWS + 1))
-    at = _header_row([cells for _, cells in start], named)
-    whole = Table(path, None, partial(_rows, text, separator, path))
-    if at is None:
+    whole = Table(path, None, partial(_rows, text, _separator(text, path), path))
+    start = [cells for _, cells in islice(whole.body(), _MOST_TITLE_ROWS + 1)]
+    if (at := _header_row(start, named)) is None:
         return whole
-    return Table(path, start[at][1], lambda: islice(whole.body(), at + 1, None), headerless=whole)
+    return Table(path, start[at], lambda: islice(whole.body(), at + 1, None), headerless=whole)
 
 
 def from_records(path: Path, records: list[dict[str, Any]] | list[list[Any]]) -> Table:
@@ -127,9 +126,7 @@ def _separator(text: str, path: Path) -> str:
 
 
 def _rows(text: str, separator: str, path: Path) -> Iterator[Row]:
-    lines = (
-        (re.sub(r":? |[\t\xa0]", " ", line) for line in io.StringIO(text)) if separator == " " else io.StringIO(text)
-    )
+    lines = io.StringIO(re.sub(r": |[\t\xa0]", " ", text) if separator == " " else text)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     try:
         for written in reader:

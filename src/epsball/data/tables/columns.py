@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from epsball.data.class_lists import WORDNET_ID
 from epsball.data.dataset import Label
-from epsball.data.request import Request
-from epsball.data.splits import KINDS, UNSPLIT, kind_of, split_name
+from epsball.data.formats.folders import is_file_name
+from epsball.data.splits import KINDS, UNSPLIT, Request, kind_of, split_name
 from epsball.data.tables import headers
-from epsball.data.tables.cells import Row, Table, cell
-from epsball.data.tables.file_names import FileIndex, as_number, is_file_name
-from epsball.runtime.messages import EpsballError, note, require
+from epsball.data.tables.cells import Row, Table, cell, column_of
+from epsball.data.tables.file_names import FileIndex, as_number
+from epsball.runtime.messages import EpsballError, note, option, require
 
 _FLAG_VALUES = {"0": False, "1": True, "false": False, "true": True}
 _BOXES = re.compile(rf"({WORDNET_ID.pattern})( [\d.]+){{4}}( \1( [\d.]+){{4}})*")
@@ -28,6 +28,10 @@ class NoLabels(EpsballError):
     """A table names images, and has no labels for them."""
 
 
+class Withheld(NoLabels):
+    """A test split's table has gaps or stand-ins for its labels, which is no fault."""
+
+
 @dataclass(frozen=True)
 class Labelling:
     """A label for each row, which is "" where there is none."""
@@ -38,12 +42,14 @@ class Labelling:
     class_names: list[str] | None = None
 
 
-def named_column(table: Table, name: str, option: str) -> int:
-    if headers.plain(name) and headers.plain(name) in table.keys:
-        exact = table.header is not None and name in table.header
-        return (table.header or []).index(name) if exact else table.keys.index(headers.plain(name))
+def named_column(table: Table, name: str, keyword: str) -> int:
+    """The one that the option `keyword` gives by its header or its number."""
+    if table.header and name in table.header:
+        return table.header.index(name)
+    if headers.plain(name) in filter(None, table.keys):
+        return table.keys.index(headers.plain(name))
     fits = name.isdecimal() and len(name) < 9 and 1 <= int(name) <= len(table.keys)
-    require(fits, f"{table.path} has no column {name!r} for {option}. {table.describe()}.")
+    require(fits, f"{table.path} has no column {name!r} for {option(keyword)}. {table.describe()}.")
     return int(name) - 1
 
 
@@ -54,11 +60,15 @@ def known_column(table: Table, known: Sequence[str]) -> int | None:
 def image_column(table: Table, files: FileIndex, request: Request, expected: bool) -> int:
     """The one whose cells name the most files. Where labels are `expected`, a first column of numbers may."""
     if request.image_column:
-        return named_column(table, request.image_column, "--image-column")
-    label = known_column(table, headers.LABEL)
-    if request.label_column and headers.plain(request.label_column) in table.keys:
-        label = named_column(table, request.label_column, "--label-column")
+        return named_column(table, request.image_column, "image_column")
+    asked_for = [headers.plain(request.label_column)] if request.label_column else []
+    label = known_column(table, [*asked_for, *headers.LABEL])
     columns = [column for column in range(len(table.keys)) if column != label][:_WIDEST_SEARCHED]
+    # Beside a column of images' file names, numbers are something else.
+    with_names = [column for column in columns if any(map(is_file_name, column_of(table.head, column)))]
+    columns = [
+        one for one in columns if not with_names or table.keys[one] in headers.IMAGE or not _is_numeric(table, one)
+    ]
     found = {column: _named_files(table, column, table.head, files, expected) for column in columns}
     if not any(found.values()) and len(table.keys) <= _WIDEST_SEARCHED:  # the folder may hold a few of the images
         likely = [column for column in columns if column < 2 or headers.IMAGE_LIKE.search(table.keys[column])]
@@ -79,32 +89,33 @@ def image_column(table: Table, files: FileIndex, request: Request, expected: boo
     tied = [column for column in rest if merit(column) == merit(best) and list(found[column]) != list(found[best])]
     require(
         not tied or table.header is None,
-        f"Several columns of {table.path} name images. {table.describe()}. Choose one with --image-column.",
+        f"Several columns of {table.path} name images. {table.describe()}. Choose one with {option('image_column')}.",
     )
     return best
+
+
+def _is_numeric(table: Table, column: int) -> bool:
+    return table.header is not None and all(isinstance(as_number(text), int) for text in column_of(table.head, column))
 
 
 def _named_files(table: Table, column: int, rows: Sequence[Row], files: FileIndex, expected: bool) -> dict[str, str]:
     """The files that a column names, each with the cell that does."""
     key = table.keys[column]
     numbers_count = headers.IMAGE_LIKE.search(key) or (column == 0 and (expected or table.header is None))
-    written = (text for _, cells in rows if (text := cell(cells, column)))
-    plausible = (text for text in written if numbers_count or not isinstance(as_number(text), int))
-    return {matches[0]: text for text in plausible if (matches := files.matches(text))}
+    plausible = (text for text in column_of(rows, column) if numbers_count or not isinstance(as_number(text), int))
+    return {matches[0]: text for text in plausible if text and (matches := files.matches(text))}
 
 
 def split_column(table: Table, request: Request) -> int | None:
     if request.split_column:
-        return named_column(table, request.split_column, "--split-column")
-    rows = [cells for _, cells in table.head]
+        return named_column(table, request.split_column, "split_column")
     for column, key in enumerate(table.keys):
-        values = {split_name(cell(cells, column)) for cells in rows} - {""}
-        if key in headers.FLAGS and values <= set(_FLAG_VALUES):
-            return column
-        if key in headers.SPLIT and (key == "split" or any(map(kind_of, values))):
-            return column
+        values = set(map(split_name, column_of(table.head, column))) - {""}
+        is_flag = key in headers.FLAGS and values <= set(_FLAG_VALUES)
+        by_header = key == "split" or (key in headers.SPLIT and any(map(kind_of, values)))
         # With only two columns, "train" is the vehicle.
-        if values and values <= set(KINDS) and len(table.keys) > 2 and key not in headers.LABEL:
+        by_cells = bool(values) and values <= set(KINDS) and len(table.keys) > 2 and key not in headers.LABEL
+        if is_flag or by_header or by_cells:
             return column
     return None
 
@@ -112,10 +123,9 @@ def split_column(table: Table, request: Request) -> int | None:
 def split_of(key: str, written: str) -> str:
     """The split that a cell of the split column puts its row in."""
     text = split_name(written)
-    flagged = headers.FLAGS.get(key)
-    if flagged is None or text not in _FLAG_VALUES:
-        return str(as_number(text)) or UNSPLIT
-    return flagged if _FLAG_VALUES[text] else "test" if flagged == "train" else "train"
+    if key in headers.FLAGS and text in _FLAG_VALUES:
+        return headers.FLAGS[key][_FLAG_VALUES[text]]
+    return str(as_number(text)) or UNSPLIT
 
 
 def labelling(
@@ -125,24 +135,23 @@ def labelling(
     free = [column for column in range(len(table.keys)) if column not in taken]
 
     def values(column: int) -> list[Label]:
-        return [as_label(cell(cells, column)) for _, cells in rows]
+        return list(map(as_label, column_of(rows, column)))
 
     if request.label_column:
-        column = named_column(table, request.label_column, "--label-column")
-        return Labelling(values(column), column)
-    known = [table.keys.index(key) for key in headers.LABEL if key in table.keys and table.keys.index(key) in free]
-    if "x" in table.keys:
-        known = [column for column in known if table.keys[column] != "y"]
-    if known:
-        key = table.keys[known[0]]
-        require(table.keys.count(key) == 1, f"{table.path} has two columns called {table.title(known[0])}.")
-        column = known[0]
+        named = named_column(table, request.label_column, "label_column")
+        return Labelling(values(named), named)
+    free_keys = {table.keys[column] for column in free} - ({"y"} if "x" in table.keys else set())
+    if (column := known_column(table, [key for key in headers.LABEL if key in free_keys])) is not None:
+        require(
+            table.keys.count(table.keys[column]) == 1, f"{table.path} has two columns called {table.title(column)}."
+        )
     elif (one_hot := _one_hot(table, rows, free)) is not None:
         return one_hot
     else:
         column = _guess(table, {column: values(column) for column in free}, folders)
         note(
-            f"Column {table.title(column)} of {table.path.name} is taken for the labels. --label-column gives another."
+            f"Column {table.title(column)} of {table.path.name} is taken for the labels. "
+            f"{option('label_column')} gives another."
         )
     labels = values(column)
     worded = (other for other in free if other != column and headers.LABEL_LIKE.search(table.keys[other]))
@@ -158,10 +167,8 @@ def as_label(text: str) -> Label:
 def _class_names(labels: list[Label], words: list[Label]) -> list[str] | None:
     """From a column that spells out numeric labels."""
     spelt = {label: word for label, word in zip(labels, words, strict=True) if label != ""}
-    if set(spelt) != set(range(len(spelt))) or not _same_classes(labels, words):
-        return None
-    names = [spelt[number] for number in range(len(spelt))]
-    return [str(name) for name in names] if all(isinstance(name, str) and name for name in names) else None
+    names = [name for number in range(len(spelt)) if isinstance(name := spelt.get(number), str) and name]
+    return names if len(names) == len(spelt) and _same_classes(labels, words) else None
 
 
 def _one_hot(table: Table, rows: Sequence[Row], free: Sequence[int]) -> Labelling | None:
@@ -174,13 +181,14 @@ def _one_hot(table: Table, rows: Sequence[Row], free: Sequence[int]) -> Labellin
     if len(columns) < 2 or 2 * len(columns) <= len(free) or not any(marked) or table.header is None:
         return None
     for (line, _), ones in zip(rows, marked, strict=True):
-        require(
-            len(ones) < 2,
-            f"{table.place(line)} marks {len(ones)} classes, and an image has one. "
-            f"{table.describe()}. Choose one with --label-column.",
-        )
+        if len(ones) > 1:
+            cure = f"{table.describe()}. Choose one with {option('label_column')}."
+            raise table.fault(line, f"marks {len(ones)} classes, and an image has one. {cure}")
     classes = {column: as_number(table.header[column]) for column in columns}
-    note(f"The columns of {table.path.name} are taken for {len(columns)} classes. --label-column gives one column.")
+    note(
+        f"The columns of {table.path.name} are taken for {len(columns)} classes. "
+        f"{option('label_column')} gives one column."
+    )
     names = [name for name in classes.values() if isinstance(name, str)]
     return Labelling([classes.get(ones[0], "") if ones else "" for ones in marked], None, names or None)
 
@@ -193,14 +201,16 @@ def _guess(table: Table, columns: dict[int, list[Label]], folders: Sequence[str]
     if candidates.get(0) and _counts_rows(candidates[0]):
         del candidates[0]
     if not candidates:
-        raise NoLabels(f"No column of {table.path} seems to hold labels. {table.describe()}. Give --label-column.")
+        raise NoLabels(
+            f"No column of {table.path} seems to hold labels. {table.describe()}. Give {option('label_column')}."
+        )
     hinted = [at for at, values in candidates.items() if _is_hinted(table.keys[at], values)]
     in_folders = len(set(folders)) > 1
     agreeing = [at for at in hinted or candidates if in_folders and _same_classes(candidates[at], folders)]
     require(
         bool(hinted or agreeing or not in_folders),
         f"The labels could be the images' folders, or a column of {table.path}. {table.describe()}. "
-        "Give --labels none for the folders, or --label-column.",
+        f"Give {option('labels', 'none')} for the folders, or {option('label_column')}.",
     )
     varied = [at for at, values in candidates.items() if len(set(values)) > 1 and not _counts_rows(values)]
     # A number and its name are one label, if the rows show that they go together.
@@ -209,7 +219,7 @@ def _guess(table: Table, columns: dict[int, list[Label]], folders: Sequence[str]
     require(
         all(repeats and _same_classes(candidates[best], candidates[other]) for other in rest),
         f"The labels in {table.path} could be in column {' or '.join(map(table.title, sorted([best, *rest])))}. "
-        f"{table.describe()}. Choose one with --label-column.",
+        f"{table.describe()}. Choose one with {option('label_column')}.",
     )
     return best
 

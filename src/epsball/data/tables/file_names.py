@@ -4,14 +4,12 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import PurePosixPath
 
 from epsball.data.dataset import Label
-from epsball.data.decoding import SUFFIXES
-
-
-def is_file_name(text: str) -> bool:
-    return "." in text and f".{text.rpartition('.')[2].lower()}" in SUFFIXES
+from epsball.data.formats.folders import is_file_name
 
 
 def as_number(text: str) -> Label:
@@ -22,27 +20,29 @@ def as_number(text: str) -> Label:
     return text
 
 
+@dataclass(frozen=True)
 class FileIndex:
-    """Files by every way of writing them: each tail of their path, with and without the suffix."""
+    names: Sequence[str]
 
-    def __init__(self, names: Sequence[str]) -> None:
-        self.names = names
-        self._files: dict[str, list[str]] = defaultdict(list)
-        self._numbered: dict[int, list[str]] = defaultdict(list)
-        for name in names:
+    @cached_property
+    def _files(self) -> dict[Label, list[str]]:
+        """By every way of writing them: each tail of their path, with and without the suffix, and their number."""
+        files: dict[Label, list[str]] = defaultdict(list)
+        for name in self.names:
             parts = _plain(name).split("/")
             for tail in ("/".join(parts[start:]) for start in range(len(parts))):
-                self._files[tail].append(name)
-                self._files[tail.rpartition(".")[0]].append(name)
+                files[tail].append(name)
+                files[tail.rpartition(".")[0]].append(name)
             if (stem := parts[-1].rpartition(".")[0]).isdecimal():
-                self._numbered[int(stem)].append(name)
+                files[int(stem)].append(name)
+        return files
 
     def matches(self, written: str) -> list[str]:
         plain = _plain(written)
         if matches := self._files.get(plain) or self._files.get(str(PurePosixPath(plain))):
             return [written] if written in matches else matches
         if isinstance(number := as_number(written), int):  # a spreadsheet drops an id's leading zeros
-            return self._numbered.get(number, [])
+            return self._files.get(number, [])
         # The path may start outside the folder, as an absolute one does; it must then end in a file's whole name.
         path = PurePosixPath(plain)
         for tail in ("/".join(path.parts[start:]) for start in range(1, len(path.parts))):

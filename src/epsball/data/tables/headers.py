@@ -10,8 +10,12 @@ LABEL = (
 )
 TARGET = ("targetclass", "targetlabel", "targetedlabel", "target")
 SPLIT = ("split", "subset", "set", "partition", "phase", "usage", "dataset", "datasplit")
-FLAGS = {"isvalid": "val", "isval": "val", "istest": "test", "istrain": "train", "istraining": "train"}
-"""Columns that say whether a row is in one split."""
+FLAGS = {
+    **dict.fromkeys(("isvalid", "isval"), ("train", "val")),
+    **dict.fromkeys(("istrain", "istraining"), ("test", "train")),
+    "istest": ("train", "test"),
+}
+"""Columns of yes and no, with the split for no and the one for yes."""
 
 IMAGE_LIKE = re.compile(r"image|img|file|path|photo|picture|^id|id$|name")
 LABEL_LIKE = re.compile(r"label|class|categor|breed|species|diagnosis|synset|wnid|truth|predictionstring|^(dx|gt)$")

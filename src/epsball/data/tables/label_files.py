@@ -1,171 +1,153 @@
-"""The files beside a folder's images that may hold their labels."""
+"""Telling which of the files beside a folder's images hold their labels, and for which split."""
 
-import os
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from epsball.data.dataset import Dataset
-from epsball.data.decoding import SUFFIXES
-from epsball.data.formats.folders import LABEL_FOLDERS, image_names, is_clutter
-from epsball.data.request import Request
-from epsball.data.splits import kind_of
-from epsball.data.tables import cells, headers
-from epsball.data.tables.cells import Table, cell, read_table
-from epsball.data.tables.columns import NoImages, NoLabels, known_column, split_column
-from epsball.data.tables.file_names import FileIndex, is_file_name
+from epsball.data.formats.folders import image_names, is_file_name
+from epsball.data.splits import Request, Splits, already_open, kind_of
+from epsball.data.tables import headers
+from epsball.data.tables.cells import UNPLACED, Table, read_table
+from epsball.data.tables.columns import NoImages, NoLabels, Withheld, known_column, split_column
+from epsball.data.tables.discovery import ANY_PURPOSE, SAYS_CLASS_LIST, SAYS_LABELS, is_named_for_labels
+from epsball.data.tables.file_names import FileIndex
 from epsball.data.tables.listings import listed
-from epsball.runtime.files import RESULT_MARKER
-from epsball.runtime.messages import EpsballError, note, require, silenced, some_of, warn
+from epsball.runtime.messages import EpsballError, note, option, require, some_of, warn
 
-_DOCUMENT = re.compile(r"read.?me|licen[cs]e|copying|credits|citation|changelog|requirements", re.IGNORECASE)
-_PLACEHOLDER = re.compile(r"submi[st]|predict", re.IGNORECASE)
-_TEMPLATE = re.compile(r"sample|example|template|dummy", re.IGNORECASE)
-_LABELS = re.compile(r"label|annot|truth|solution|metadata|(\b|_)gt(\b|_)", re.IGNORECASE)
-_CLASS_LIST = re.compile(
-    r"^(class(es|_?names|_?list)|label_?(map|names)|categories|words|wnids)$|synset", re.IGNORECASE
-)
-_ANY_PURPOSE = (".txt", ".lst", ".json", ".mat", ".npy", ".pkl", ".h5")
-_ONLY_BY_NAME = ("", ".dat", ".labels", ".yaml", ".yml", *cells.FOREIGN)
-_MOST_FILES = 50
+_SAYS_PREDICTIONS = re.compile(r"submi[st]|predict", re.IGNORECASE)
+_SAYS_TEMPLATE = re.compile(r"sample|example|template|dummy", re.IGNORECASE)
 
 
-def find_label_files(folder: Path) -> list[Path]:
-    entries = sorted(entry for entry in folder.iterdir() if not is_clutter(entry.name))
-    pictured = {entry.stem for entry in entries if entry.suffix.lower() in SUFFIXES}
-    for inner in [entry for entry in entries if entry.name.lower() in LABEL_FOLDERS and entry.is_dir()]:
-        held = sorted(entry for entry in inner.iterdir() if not is_clutter(entry.name))
-        entries += held if len(held) <= _MOST_FILES else []
-    files = [entry for entry in entries if _may_hold_labels(entry) and entry.is_file()]
-    if own := [file.name for file in files if file.stem in pictured and file.suffix.lower() in _ANY_PURPOSE]:
-        note(f"Files that belong to one image, such as {own[0]!r}, are not read. Labels go in one table.")
-    return [file for file in files if file.name not in own and not _DOCUMENT.match(file.name)]
-
-
-def _may_hold_labels(path: Path) -> bool:
-    suffix = path.suffix.lower()
-    return suffix in cells.SUFFIXES or (suffix in _ONLY_BY_NAME and _LABELS.search(path.name) is not None)
-
-
-def find_label_files_above(folder: Path) -> list[Path]:
-    """The folder above may be anything, such as a home folder, so a crowded one is searched by name."""
-    if os.path.exists(folder.parent / RESULT_MARKER) or not os.access(folder.parent, os.R_OK):
-        return []
-    with silenced():
-        paths = find_label_files(folder.parent)
-    return paths if len(paths) <= _MOST_FILES else list(filter(_is_named_for_labels, paths))
-
-
-def _is_named_for_labels(path: Path) -> bool:
-    return bool(kind_of(path.stem) or _LABELS.search(path.stem)) and not _CLASS_LIST.search(path.stem)
-
-
+@dataclass
 class LabelFiles:
+    """Each file is kept with the kind of split that it is named after, or None."""
+
+    folder: Path
+    request: Request
+    chosen: bool = False
     """A file that the user has chosen must give labels. One that was found may be about something else."""
+    scope: Sequence[Path] = ()
+    """Limits the search for images to some of the folder's sub-folders."""
+    split_lists: list[Table] = field(default_factory=list)
+    """Files that only say which images are in which split."""
+    _tables: list[tuple[str | None, Table]] = field(default_factory=list)
+    _problems: list[tuple[str | None, EpsballError]] = field(default_factory=list)
+    """Why a file that seems to hold labels gave none."""
+    _indexes: dict[tuple[Path, ...], FileIndex] = field(default_factory=dict)
 
-    def __init__(
-        self, folder: Path, paths: Sequence[Path], request: Request, chosen: bool = False, scope: Sequence[Path] = ()
-    ) -> None:
-        """`scope` limits the search for images to some of the folder's sub-folders."""
-        self._folder, self._request = folder, request
-        self._chosen, self._scope = chosen, scope
-        self._tables: list[tuple[str | None, Table]] = []
-        self._indexes: dict[tuple[Path, ...], FileIndex] = {}
-        self._problems: list[tuple[str | None, str]] = []
-        """Why a file that seems to hold labels gave none, with the split that it is for."""
+    def read(self, paths: Sequence[Path]) -> "LabelFiles":
         for path in paths:
-            if not chosen and _PLACEHOLDER.search(path.stem):
-                note(f"{path.name} is taken for predictions, not for labels. --labels reads it all the same.")
-                continue
-            kind = kind_of(path.stem)
-            try:
-                table = read_table(path, request.columns)
-                self._tables.append((kind if split_column(table, request) is None else None, table))
-            except EpsballError as error:
-                is_table = path.suffix.lower() not in _ANY_PURPOSE and not scope
-                self._failed(kind, error, serious=is_table or _is_named_for_labels(path))
+            if self.chosen or not _SAYS_PREDICTIONS.search(path.stem):
+                self._add(path)
+            else:
+                note(f"{path.name} is taken for predictions, not for labels. {option('labels')} reads it all the same.")
+        return self
 
-    @property
-    def kinds(self) -> set[str]:
-        """The splits that have files of their own."""
-        return {kind for kind, _ in (*self._tables, *self._problems) if kind is not None}
+    def splits(self, split_folders: Sequence[Path]) -> Splits:
+        """A file that is named after a split goes before one that is for them all."""
+        shared = self._read_tables(None, ())
+        kinds = sorted({kind for kind, _ in (*self._tables, *self._problems) if kind})
 
-    def shared(self) -> dict[str, Dataset]:
-        """The splits in the file that is not named after one."""
-        return self._splits(None, ())
+        def open_split(kind: str) -> Dataset | None:
+            own = list(self._read_tables(kind, [one for one in split_folders if kind_of(one.name) == kind]).values())
+            if len(own) > 1:  # the file's name says what the split is, whichever folders its images are in
+                labelled = next(data for data in own if data.labels is not None)
+                return replace(labelled, rows=range(len(labelled.names)))
+            return own[0] if own else next((data for name, data in shared.items() if kind_of(name) == kind), None)
 
-    def of_split(self, kind: str, places: Sequence[Path]) -> Dataset | None:
-        """From the file that is named after a split. The images are looked for in `places`, or else anywhere."""
-        splits = list(self._splits(kind, places).values())
-        if len(splits) < 2:
-            return splits[0] if splits else None
-        # The file's name says what the split is, whichever folders its images are in.
-        labelled = next(split for split in splits if split.labels is not None)
-        return replace(labelled, rows=range(len(labelled.names)))
+        others = {name: data for name, data in shared.items() if kind_of(name) not in kinds}
+        return already_open(others) | {kind: partial(open_split, kind) for kind in kinds}
 
-    def account_for(self, data: Dataset | None, kind: str | None = None) -> None:
+    def report_unused(self, data: Dataset | None, kind: str | None = None) -> None:
         """Labels that could not be read stop the job, unless there are others. With `kind`, only that split's."""
-        problems = [text for own, text in self._problems if kind in (None, own)]
-        if problems and (data is None or data.labels is None):
-            raise EpsballError(f"{problems[0]} If it has no labels for these images, give --labels none.")
-        for text in problems if kind is None else ():
-            warn(f"A file beside the images was not used. {text}")
+        for problem in (problem for own, problem in self._problems if kind in (None, own)):
+            require(
+                data is not None and data.labels is not None,
+                f"{problem} If it has no labels for these images, give {option('labels', 'none')}.",
+            )
+            if kind is None:
+                warn(f"A file beside the images was not used. {problem}")
 
-    def _splits(self, kind: str | None, places: Sequence[Path]) -> dict[str, Dataset]:
+    def _add(self, path: Path) -> None:
+        kind = kind_of(path.stem)
+        try:
+            table = read_table(path, self.request.columns)
+            has_splits = split_column(table, self.request) is not None
+        except EpsballError as error:
+            is_table = path.suffix.lower() not in ANY_PURPOSE and not self.scope
+            self._failed(kind, error, serious=is_table or is_named_for_labels(path))
+            return
+        lists_one_split = kind is not None and len(table.keys) == 1 and not _is_bare_labels(table)
+        lists_splits = has_splits and len(table.keys) == 2
+        if not self.chosen and (lists_one_split or lists_splits):
+            self.split_lists.append(table)
+        else:
+            self._tables.append((None if has_splits else kind, table))
+
+    def _read_tables(self, kind: str | None, places: Sequence[Path]) -> dict[str, Dataset]:
+        """The splits in the table of this kind. Its images are looked for in `places` first."""
         found = {}
         for table in (table for own, table in self._tables if own == kind):
             try:
-                splits = self._listed(table, places)
-                labels = {label for data in splits.values() for label in data.labels or ()}
-                if not self._chosen and _TEMPLATE.search(table.path.stem) and len(labels) == 1:
-                    raise NoLabels(f"{table.path} gives every image one label, so it is taken for a template.")
-                found[table.path.name] = splits
+                found[table.path.name] = self._read_table(table, places)
             except NoImages as error:
-                self._failed(kind, _unplaced(table) or error, serious=_seems_labelled(table))
-                if not self._scope and (table.path.suffix.lower() not in _ANY_PURPOSE or _has_file_names(table)):
+                unplaced = EpsballError(f"{table.path} {UNPLACED}") if _is_bare_labels(table) else None
+                self._failed(kind, unplaced or error, serious=_seems_needed(table))
+                if not self.scope and (table.path.suffix.lower() not in ANY_PURPOSE or _has_file_names(table)):
                     note(str(error))
             except NoLabels as error:
-                promised = bool(_LABELS.search(table.path.stem)) and "metadata" not in table.path.stem.lower()
-                promised |= kind is not None and table.header is None and len(table.keys) > 1
-                self._failed(kind, error, serious=promised and not self._is_part(table))
-                if len(table.keys) > 1 and not self._is_part(table):
+                could_be_labels = not self._is_part(table)
+                is_fault = could_be_labels and not isinstance(error, Withheld) and _promises_labels(table, kind)
+                self._failed(kind, error, serious=is_fault)
+                if could_be_labels and len(table.keys) > 1:
                     note(str(error))
-        contents = {repr(_contents(splits)) for splits in found.values()} if len(found) > 1 else {}
-        require(len(contents) < 2, f"{self._folder} holds several tables: {some_of(found)}. Choose one with --labels.")
+        require(
+            len(found) < 2 or len({repr(_contents(splits)) for splits in found.values()}) == 1,
+            f"{self.folder} holds several tables: {some_of(found)}. Choose one with {option('labels')}.",
+        )
         return next(iter(found.values()), {})
 
-    def _listed(self, table: Table, places: Sequence[Path]) -> dict[str, Dataset]:
-        if not self._chosen and _CLASS_LIST.search(table.path.stem) and not _has_file_names(table):
-            raise NoImages(f"{table.path} lists classes.")  # whose numbers may be those of images too
+    def _read_table(self, table: Table, places: Sequence[Path]) -> dict[str, Dataset]:
+        path = table.path
+        if not self.chosen and SAYS_CLASS_LIST.search(path.name) and not _has_file_names(table):
+            raise NoImages(f"{path} lists classes.")  # whose numbers may be those of images too
         if self._is_part(table) and known_column(table, headers.LABEL) is None:
-            raise NoLabels(f"{table.path} has no labels.")
-        hinted = self._request.columns or any(map(headers.LABEL_LIKE.search, table.keys))
-        expected = bool(self._chosen or hinted or _is_named_for_labels(table.path))
+            raise NoLabels(f"{path} has no labels.")
+        expected = bool(self.chosen or self.request.columns or _has_label_header(table) or is_named_for_labels(path))
         try:
-            return listed(table, self._folder, self._index(places), self._request, expected)
+            splits = listed(table, self.folder, self._index(places), self.request, expected)
         except NoImages:
-            # A validation table may list some of the training folder.
             if not places:
                 raise
-            return listed(table, self._folder, self._index(()), self._request, expected)
+            return self._read_table(table, ())  # a validation table may list some of the training folder
+        labels = [label for data in splits.values() for label in data.labels or ()]
+        # As with ImageNet's test.txt, zeros may stand in for a test split's labels.
+        is_stand_in = kind_of(path.stem) == "test" and labels[:2] == [0, 0] and len(self._tables) > 1
+        if not self.chosen and len(set(labels)) == 1 and (is_stand_in or _SAYS_TEMPLATE.search(path.stem)):
+            raise (Withheld if is_stand_in else NoLabels)(
+                f"{path} gives every image one label, so it is taken for a template."
+            )
+        return splits
 
     def _is_part(self, table: Table) -> bool:
         """A competition's test table is its training table without the labels."""
         return table.header is not None and any(set(table.keys) < set(other.keys) for _, other in self._tables)
 
     def _index(self, places: Sequence[Path]) -> FileIndex:
-        places = places or self._scope
-        if (key := tuple(places)) not in self._indexes:
+        places = tuple(places or self.scope)
+        if places not in self._indexes:
             within = [f"{place.name}/{name}" for place in places for name in image_names(place)]
-            self._indexes[key] = FileIndex(within if places else image_names(self._folder))
-        return self._indexes[key]
+            self._indexes[places] = FileIndex(within if places else image_names(self.folder))
+        return self._indexes[places]
 
     def _failed(self, kind: str | None, error: EpsballError, serious: bool) -> None:
-        if self._chosen:
+        if self.chosen:
             raise error
         if serious:
-            self._problems.append((kind, str(error)))
+            self._problems.append((kind, error))
 
 
 def _contents(splits: dict[str, Dataset]) -> dict[str, object]:
@@ -179,17 +161,25 @@ def _has_file_names(table: Table) -> bool:
     return any(is_file_name(text) for _, cells in table.head for text in cells)
 
 
-def _seems_labelled(table: Table) -> bool:
+def _has_label_header(table: Table) -> bool:
+    return any(map(headers.LABEL_LIKE.search, table.keys))
+
+
+def _seems_needed(table: Table) -> bool:
     """For a table that names none of the images."""
-    if not _is_named_for_labels(table.path):
-        return False
-    has_labels = any(map(headers.LABEL_LIKE.search, table.keys)) or _has_file_names(table)
-    return not table.keys or (len(table.keys) > 1 and has_labels) or _unplaced(table) is not None
+    has_labels = len(table.keys) > 1 and (_has_label_header(table) or _has_file_names(table))
+    seems_labelled = is_named_for_labels(table.path) and (has_labels or not table.keys or _is_bare_labels(table))
+    return seems_labelled or ("split" in table.path.stem.lower() and table.header is None and len(table.keys) == 2)
 
 
-def _unplaced(table: Table) -> EpsballError | None:
-    """A bare column of labels, whose order may not be that of the files. A list of classes repeats none."""
-    values = [cell(cells, 0) for _, cells in table.head]
-    if len(table.keys) != 1 or (len(set(values)) == len(values) and not all(map(str.isdecimal, values))):
-        return None
-    return EpsballError(f"{table.path} {cells.UNREAD['.mat']}")
+def _promises_labels(table: Table, kind: str | None) -> bool:
+    """For a table that names images, and has no column that seems to be their labels."""
+    by_name = bool(SAYS_LABELS.search(table.path.stem)) and "metadata" not in table.path.stem.lower()
+    return by_name or (kind is not None and table.header is None and len(table.keys) > 1)
+
+
+def _is_bare_labels(table: Table) -> bool:
+    """One column of labels, whose order may not be that of the files. A list of classes or images repeats none."""
+    values = [cells[0] for _, cells in table.head if cells]
+    are_numbers = all(map(str.isdecimal, values)) and bool(SAYS_LABELS.search(table.path.stem))
+    return len(table.keys) == 1 and (are_numbers or len(set(values)) < len(values))

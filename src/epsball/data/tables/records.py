@@ -1,39 +1,44 @@
 """The rows of label files that are not lines of cells: JSON, JSON Lines and Parquet."""
 
 import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from epsball.data.formats.folders import is_file_name
 from epsball.data.splits import KINDS
-from epsball.data.tables.file_names import is_file_name
 from epsball.runtime.messages import EpsballError, first_line
 
+_NOT_SPACE = re.compile(r"\S")
 
-def parquet_records(path: Path) -> list[dict[str, Any]]:
+
+@contextmanager
+def open_parquet(source: Any) -> Iterator[Any]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
-        return list(pq.read_table(path).to_pylist())
+        with pq.ParquetFile(source, buffer_size=2**20, pre_buffer=False) as file:
+            yield file
     except (pa.ArrowException, OSError) as error:
-        raise EpsballError(f"Cannot read {path} as Parquet: {first_line(error)}") from error
+        raise EpsballError(f"Cannot read {source} as Parquet: {first_line(error)}") from error
 
 
 def json_records(text: str, path: Path) -> list[Any]:
     """Dicts, or lists where the values have no names."""
-    decoder, values = json.JSONDecoder(object_pairs_hook=lambda pairs: _without_repeats(pairs, path)), []
+    decoder = json.JSONDecoder(object_pairs_hook=lambda pairs: _without_repeats(pairs, path))
+    values = []
     position = 0
     try:
-        while position < len(text):  # JSON Lines has one value after another
-            if text[position].isspace():
-                position += 1
-                continue
-            value, position = decoder.raw_decode(text, position)
+        while start := _NOT_SPACE.search(text, position):  # JSON Lines has one value after another
+            value, position = decoder.raw_decode(text, start.start())
             values.append(value)
     except (json.JSONDecodeError, RecursionError) as error:
         raise EpsballError(f"{path} is not JSON: {first_line(error)}.") from None
-    is_one_record = len(values) == 1 and path.suffix.lower() != ".json"
-    return _records(values[0] if len(values) == 1 and not (is_one_record and isinstance(values[0], dict)) else values)
+    is_document = len(values) == 1 and (path.suffix.lower() == ".json" or not isinstance(values[0], dict))
+    return _records(values[0] if is_document else values)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]], path: Path) -> dict[str, Any]:
@@ -58,26 +63,18 @@ def _records(value: Any) -> list[Any]:
         return [{"file": key, **(one if isinstance(one, dict) else {"label": one})} for key, one in value.items()]
     if len(nested) > 1 and all(key.lower() in KINDS for key in nested):
         return [_in_split(record, key) for key, inner in nested.items() for record in _records(inner)]
-    columns = [list(inner.values()) if isinstance(inner, dict) else inner for inner in nested.values()]
-    if len(nested) > 1 and all(_is_column(column) for column in columns):
-        return _from_lists(nested, columns)
-    return _records(max(nested.values(), key=len))  # the rest describes the data
-
-
-def _is_column(values: list[Any]) -> bool:
-    return not any(isinstance(value, dict | list) for value in values)
-
-
-def _from_lists(nested: dict[str, Any], columns: list[list[Any]]) -> list[dict[str, Any]]:
-    """The images of each class, a record for each image, or a table's columns."""
-    if all(isinstance(inner, list) and all(_names_a_file(one) for one in inner) for inner in nested.values()):
+    columns = {key: list(inner.values()) if isinstance(inner, dict) else inner for key, inner in nested.items()}
+    is_flat = not any(isinstance(one, dict | list) for column in columns.values() for one in column)
+    keyed_by_file = any(is_file_name(key) for inner in nested.values() if isinstance(inner, dict) for key in inner)
+    keyed_by_words = all(isinstance(inner, dict) and not all(map(str.isdecimal, inner)) for inner in nested.values())
+    if len(nested) == 1 or not is_flat or (keyed_by_words and keyed_by_file):
+        return _records(max(nested.values(), key=len))  # the rest describes the data
+    if keyed_by_words:
+        return [{"file": key, **inner} for key, inner in nested.items()]  # type: ignore[dict-item]
+    if all(isinstance(inner, list) and all(map(_names_a_file, inner)) for inner in nested.values()):
         return [{"file": file, "label": label} for label, files in nested.items() for file in files]
-    if all(isinstance(inner, dict) and not all(map(str.isdecimal, inner)) for inner in nested.values()):
-        if not any(is_file_name(key) for inner in nested.values() for key in inner):
-            return [{"file": key, **inner} for key, inner in nested.items()]
-        return _records(max(nested.values(), key=len))
-    longest = max(map(len, columns))
-    whole = {key: column for key, column in zip(nested, columns, strict=True) if len(column) == longest}
+    longest = max(map(len, columns.values()))
+    whole = {key: column for key, column in columns.items() if len(column) == longest}
     return [dict(zip(whole, row, strict=True)) for row in zip(*whole.values(), strict=True)]
 
 

@@ -27,7 +27,7 @@ def by_name(name: str) -> Model:
     if wide := _WIDE.fullmatch(name):
         network = _wide_resnet(int(wide[1]), int(wide[2]))
     else:
-        network = _resnet18() if name == "cifar-resnet18" else _cnn() if name == "cifar-cnn" else _of_patches(name)
+        network = {"cifar-resnet18": _resnet18, "cifar-cnn": _cnn}.get(name, partial(_of_patches, name))()
     return Model(network, name, Preprocessing((32, 32), 3), mean=0.5, std=0.25)
 
 
@@ -56,7 +56,8 @@ def _resnet18() -> nn.Module:
     import torchvision
 
     network: nn.Module = torchvision.models.resnet18(num_classes=_CLASSES)
-    network.conv1, network.maxpool = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.Identity()
+    network.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
+    network.maxpool = nn.Identity()
     return network
 
 

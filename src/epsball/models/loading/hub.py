@@ -9,12 +9,11 @@ import torch
 from torch import nn
 
 from epsball.core.preprocessing import Preprocessing, parse_size
-from epsball.models.loading import processors, timm_models
+from epsball.models.loading import processors
 from epsball.models.loading.checkpoints import StateDict
-from epsball.models.loading.classes import sized_for
-from epsball.models.loading.weights import saved_for
+from epsball.models.loading.weights import saved_for, sized_for
 from epsball.models.model import Model
-from epsball.runtime.messages import EpsballError, first_line, require
+from epsball.runtime.messages import EpsballError, first_line, option, require
 
 # A config could otherwise name an attention kernel, to be fetched and run.
 _OPTIONS = {"trust_remote_code": False, "attn_implementation": None, "dtype": torch.float32}
@@ -27,6 +26,8 @@ def by_name(repository: str, weights: StateDict | None, described: bool) -> Mode
     local = Path(repository).is_dir()
     config = Path(repository, "config.json") if local else Path(hf_hub_download(repository, "config.json"))
     if "architecture" in json.loads(config.read_bytes()):
+        from epsball.models.loading import timm_models
+
         model = timm_models.by_name(f"{'local-dir' if local else 'hf-hub'}:{repository}", weights)
     else:
         model = _from_transformers(repository, weights, described)
@@ -38,9 +39,7 @@ def by_name(repository: str, weights: StateDict | None, described: bool) -> Mode
 def under_current_names(network: nn.Module, weights: StateDict) -> StateDict:
     """transformers saves some weights under other names than it gives them in memory, and converts them on loading."""
     kind: Any = type(network)
-    if not kind.__module__.startswith("transformers."):
-        return weights
-    if len(saved_for(network, weights)) < len(network.state_dict()):
+    if kind.__module__.startswith("transformers.") and len(saved_for(network, weights)) < len(network.state_dict()):
         with suppress(RuntimeError, ValueError):  # loading them as they are will show what does not fit
             loaded, report = kind.from_pretrained(
                 None, config=network.config, state_dict=dict(weights), output_loading_info=True
@@ -58,17 +57,17 @@ def _from_transformers(repository: str, weights: StateDict | None, described: bo
 
     network = _network(transformers, repository, weights)
     config = network.config
-    channels = getattr(config, "num_channels", 3)
     names = [config.id2label[index] for index in range(config.num_labels)]
     own_names = None if names == [f"LABEL_{index}" for index in range(len(names))] else names
     size = getattr(getattr(config, "vision_config", config), "image_size", None)
-    fallback = Preprocessing(parse_size(size) if size else None, channels)
+    fallback = Preprocessing(parse_size(size) if size else None, getattr(config, "num_channels", 3))
     try:
         processor = transformers.AutoImageProcessor.from_pretrained(repository, trust_remote_code=False)
         measured = processors.measure(processor, fallback)
     except (OSError, ValueError) as error:
         problem = str(error) if isinstance(error, EpsballError) else f"has no image processor ({first_line(error)})."
-        require(described, f"{repository} {problem} Say what the model expects with --mean, --std and --size.")
+        cure = f"Say what the model expects with {option('mean')}, {option('std')} and {option('size')}."
+        require(described, f"{repository} {problem} {cure}")
         return Model(network, repository, fallback, class_names=own_names)
     model = Model(network, repository, measured.preprocessing, measured.mean, measured.std, own_names)
     model.bgr = measured.bgr

@@ -1,11 +1,12 @@
 """`load`: every way of naming a model."""
 
 import copy
-import dataclasses
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -16,13 +17,13 @@ from torch import Tensor, nn
 from epsball.core.preprocessing import Preprocessing, Size, parse_size
 from epsball.models.blocks import find_blocks
 from epsball.models.capabilities import checked_overrides
-from epsball.models.loading import architectures, hub, timm_models, torchvision_models, trained
+from epsball.models.loading import architectures, hub, trained
 from epsball.models.loading.checkpoints import StateDict, read_weights
 from epsball.models.loading.names import python_file, split_name, split_weights
 from epsball.models.loading.weights import load_weights
 from epsball.models.model import Ensemble, Model, Statistic
 from epsball.runtime.files import CARD
-from epsball.runtime.messages import EpsballError, Unavailable, first_line, note, require
+from epsball.runtime.messages import EpsballError, Unavailable, first_line, note, option, require
 from epsball.runtime.user_files import NotNamed, built_from
 
 ModelLike = str | PathLike[str] | Callable[[Tensor], Any]
@@ -55,50 +56,46 @@ def load(
     `version` is for a model that computes outside torch: its stored results are used again only under the same one.
     `capabilities` overrides the diagnosis: {"random": True}, {"batch_dependent": False} or {"access": "scores"}.
     """
-    members, defences = split_name(model) if isinstance(model, str) else (_listed(model), [])
+    members: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
+    require(bool(members), "An ensemble needs at least one model.")
+    members, defences = split_name(model) if isinstance(model, str) else (members, [])
     name = name or (model.strip() if isinstance(model, str) and defences else None)
+    described = mean is not None or std is not None
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         if len(members) == 1:
-            base = _one(members[0], weights, pretrained, described=mean is not None or std is not None)
+            base = _one(members[0], weights, pretrained, described)
         else:
             require(
-                all(one is None for one in (weights, mean, std)),
-                "Load each member with its own weights, mean and std, as NAME=FILE.",
+                weights is None and not described, "Load each member with its own weights, mean and std, as NAME=FILE."
             )
             base = _ensemble([load(member, pretrained=pretrained) for member in members])
+
+    loaded = base.with_network(base.network)
+    loaded.name = name or base.name
     resized = None if size is None else parse_size(size)
-    loaded = Model(
-        base.network,
-        name or base.name,
-        dataclasses.replace(
-            base.preprocessing,
-            size=resized or base.preprocessing.size,
-            channels=channels or base.preprocessing.channels,
-        ),
-        base.mean if mean is None else mean,
-        base.std if std is None else std,
-        base.class_names if class_names is None else class_names,
-        resized or base.size,
-        base.origin,
+    loaded.size = resized or base.size
+    loaded.preprocessing = replace(
+        base.preprocessing,
+        size=resized or base.preprocessing.size,
+        channels=channels or base.preprocessing.channels,
     )
-    loaded.new_heads, loaded.folder = base.new_heads, base.folder
+    if described:
+        _normalise(loaded, base.mean if mean is None else mean, base.std if std is None else std)
+    loaded.class_names = base.class_names if class_names is None else tuple(class_names)
     loaded.is_trained = base.is_trained or base.folder is not None
-    loaded.blocks = tuple(blocks.replace(",", " ").split() if isinstance(blocks, str) else blocks) or base.blocks
     loaded.defences = (*defences, *base.defences)
     loaded.version = base.version if version is None else version
-    loaded.normalisation_is_guess = base.normalisation_is_guess and mean is None and std is None
-    loaded.lacks_head = base.lacks_head
-    loaded.bgr = base.bgr
     loaded.capabilities = base.capabilities | checked_overrides(capabilities or {})
     if blocks:
+        loaded.blocks = tuple(blocks.replace(",", " ").split() if isinstance(blocks, str) else blocks)
         find_blocks(loaded)  # a mistyped name fails here
     return loaded
 
 
-def _listed(model: Any) -> list[Any]:
-    members = list(model) if isinstance(model, list | tuple) else [model]
-    require(bool(members), "An ensemble needs at least one model.")
-    return members
+def _normalise(model: Model, mean: Statistic | None, std: Statistic | None) -> None:
+    checked = Model(model.network, model.name, model.preprocessing, mean, std)
+    model.mean, model.std = checked.mean, checked.std
+    model.normalisation_is_guess = False
 
 
 def _one(model: ModelLike, weights: str | PathLike[str] | None, pretrained: bool, described: bool) -> Model:
@@ -117,10 +114,8 @@ def _one(model: ModelLike, weights: str | PathLike[str] | None, pretrained: bool
 
 
 def _ensemble(members: list[Model]) -> Model:
-    first = members[0]
-    return Model(
-        Ensemble(members), "+".join(one.name for one in members), first.preprocessing, class_names=first.class_names
-    )
+    name = "+".join(member.name for member in members)
+    return Model(Ensemble(members), name, members[0].preprocessing, class_names=members[0].class_names)
 
 
 def _with_weights(model: ModelLike, path: Path | None, pretrained: bool, described: bool) -> Model:
@@ -128,9 +123,9 @@ def _with_weights(model: ModelLike, path: Path | None, pretrained: bool, describ
     from_training = path is not None and (path / CARD).is_file()
     state = None if path is None else read_weights(path / trained.BEST if from_training else path)
     if isinstance(model, str | PathLike):
-        # The zoos download nothing if they are handed weights, even none.
+        # The model libraries download nothing if they are handed weights, even none.
         given = {} if state is None and not pretrained else state
-        base = _by_name(str(model).strip(), given, described or from_training).eval()
+        base = _builder(str(model).strip(), described or from_training)(given).eval()
         base.origin = base.origin or str(model).strip()
     else:
         base = _wrapped(model, getattr(model, "__name__", type(model).__name__))
@@ -142,13 +137,13 @@ def _with_weights(model: ModelLike, path: Path | None, pretrained: bool, describ
     base.folder = path.parent
     base.normalisation_is_guess |= isinstance(model, str | PathLike) and not python_file(str(model))
     if normaliser is not None:
-        base.mean, base.std = (one.view(-1, 1, 1).to(next(base.parameters()).device) for one in normaliser)
-        base.normalisation_is_guess = False
+        _normalise(base, *normaliser)
     return base
 
 
 def _from_training(folder: Path, weights: Path) -> Model:
-    architecture, state = trained.read_card(folder)["architecture"], read_weights(weights)
+    architecture = trained.read_card(folder)["architecture"]
+    state = read_weights(weights)
     require(
         architecture is not None,
         f"{folder} was trained from a module in memory. Name its architecture as the model, and the folder as weights.",
@@ -156,7 +151,7 @@ def _from_training(folder: Path, weights: Path) -> Model:
     if file := python_file(architecture):
         base = _from_file_named_earlier(folder, Path(file), architecture.rpartition(":")[2])
     else:
-        base = _by_name(architecture, state, described=True)
+        base = _builder(architecture, described=True)(state)
     return trained.restore(base, folder, state)
 
 
@@ -165,7 +160,7 @@ def _from_file_named_earlier(folder: Path, file: Path, function: str) -> Model:
     places = (folder / file, folder / file.name, folder.resolve().parent / file.name)
     path = next((place for place in places if os.path.isfile(place)), None)
     name = f"{path or file.name}:{function}"
-    cure = f"name it: --model {name} --weights {folder}, or in Python, load({name!r}, weights={str(folder)!r})."
+    cure = f"name it: {option('model', name)} {option('weights', str(folder))}"
     if path is None:
         raise EpsballError(f"{folder} was trained from {file}, which is not there now. Find that file, and {cure}")
     try:
@@ -181,7 +176,7 @@ def _from_file_named_earlier(folder: Path, file: Path, function: str) -> Model:
 
 def as_model(model: ModelLike | Sequence[ModelLike]) -> Model:
     loaded = model if isinstance(model, Model) else load(model)
-    for member in loaded.network.members if isinstance(loaded.network, Ensemble) else ():
+    for member in loaded.members:
         as_model(member)
     require(
         not loaded.lacks_head,
@@ -212,55 +207,60 @@ def check_name(name: str, aliases: Iterable[str] = ()) -> None:
     """Raises for a mistake that shows without loading anything. `aliases` are further names to suggest."""
     name, weights = split_weights(name)
     require(weights is None or os.path.exists(weights), f"There is no weights file at {weights}.")
+    _builder(name, aliases=aliases)
+
+
+def _builder(name: str, described: bool = False, aliases: Iterable[str] = ()) -> Callable[[StateDict | None], Model]:
+    """What builds the named model: to fit some weights, or with None, from its published ones."""
+    function = name.rpartition(":")[2]
     if file := python_file(name):
         require(os.path.isfile(Path(file).expanduser()), f"There is no Python file at {file}.")
-        return
+        return lambda _: _from_file(Path(file).expanduser(), function)
     require(not name.endswith(".py"), f"Name the function that builds the model: {name}:FUNCTION.")
     require(
-        not os.path.isfile(name), f"{name} is a file. Name its architecture as the model, and give it as --weights."
+        not os.path.isfile(name),
+        f"{name} is a file. Name its architecture as the model, and give it as {option('weights')}.",
     )
     if name.startswith("cifar-"):
         architectures.check_name(name)
-    elif name.startswith("torchvision:"):
-        torchvision_models.published_weights(name.partition(":")[2])
-    elif os.path.isdir(name):
-        known = any(Path(name, file).is_file() for file in (CARD, "config.json"))
-        require(known or timm_models.is_name(name), f"{name} is no folder from train, and no copy of a Hub repository.")
-    elif not name.startswith(("hf-hub:", "local-dir:")) and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
-        require("/" not in name, f"There is no model at {name}.")
+        return lambda _: architectures.by_name(name)
+    is_repository = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not os.path.isdir(name)
+    if is_repository or any(os.path.isfile(Path(name, file)) for file in (CARD, "config.json")):
+        return partial(_from_library, partial(hub.by_name, described=described), name)
+    has_prefix = name.startswith(("hf-hub:", "local-dir:", "torchvision:"))
+    require(has_prefix or "/" not in name or os.path.isdir(name), f"There is no model at {name}.")
+
+    import timm
+
+    from epsball.models.loading import timm_models, torchvision_models
+
+    if name.startswith("torchvision:"):
+        torchvision_models.published_weights(function)
+        return partial(_from_library, torchvision_models.by_name, name)
+    if os.path.isdir(name):
+        require(timm.is_model(name), f"{name} is no folder from train, and no copy of a Hub repository.")
+    elif not has_prefix:
         timm_models.check_name(name, aliases)
+    return partial(_from_library, timm_models.by_name, name)
 
 
-def _by_name(name: str, weights: StateDict | None, described: bool) -> Model:
-    check_name(name)
-    function = name.rpartition(":")[2]
-    if file := python_file(name):
-        return _from_file(Path(file).expanduser(), function)
+def _from_library(build: Callable[[str, StateDict | None], Model], name: str, weights: StateDict | None) -> Model:
     try:
-        if name.startswith("cifar-"):
-            return architectures.by_name(name)
-        if name.startswith("torchvision:"):
-            model = torchvision_models.by_name(function, weights)
-        elif ("/" in name and not name.startswith("hf-hub:")) or Path(name, "config.json").is_file():
-            model = hub.by_name(name, weights, described)
-        else:
-            model = timm_models.by_name(name, weights)
-        model.is_trained = weights is None
-        return model
+        model = build(name, weights)
     except EpsballError:
         raise
     except Exception as error:  # three libraries and their HTTP clients each raise their own types
-        if os.path.isdir(name):
-            raise EpsballError(f"Could not load the folder {name}: {first_line(error)}") from error
-        raise Unavailable(
-            f"Could not load {name!r}: {first_line(error)}\nCheck the name and the network, or give --weights."
-        ) from error
+        require(not os.path.isdir(name), f"Could not load the folder {name}: {first_line(error)}")
+        cure = f"Check the name and the network, or give {option('weights')}."
+        raise Unavailable(f"Could not load {name!r}: {first_line(error)}\n{cure}") from error
+    model.is_trained = weights is None
+    return model
 
 
 def _from_file(path: Path, function: str, named: bool = True) -> Model:
-    built = built_from(path, function, lambda build: build(), named)
-    model = _wrapped(built, function)
-    model.name, model.origin = function, f"{path.resolve()}:{function}"
+    model = _wrapped(built_from(path, function, lambda build: build(), named), function)
+    model.name = function
+    model.origin = f"{path.resolve()}:{function}"
     model.new_heads = []
     return model
 
@@ -281,7 +281,6 @@ def _wrapped(network: Any, name: str) -> Model:
     library = type(network).__module__.partition(".")[0]
     model.normalisation_is_guess = hasattr(network, "pretrained_cfg") or library in ("torchvision", "transformers")
     if hasattr(network, "pretrained_cfg") and getattr(network, "num_classes", None) == 0:
-        timm_model: Any = network
         with suppress(AttributeError):  # the user may have put a head of their own in its place
-            model.lacks_head = isinstance(timm_model.get_classifier(), nn.Identity)
+            model.lacks_head = isinstance(network.get_classifier(), nn.Identity)  # type: ignore[operator]
     return model

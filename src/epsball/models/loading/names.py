@@ -13,7 +13,8 @@ _DEFENCE = re.compile(rf"({'|'.join(DEFENCES)})(\(.*\))?", re.IGNORECASE)
 def split_name(name: str) -> tuple[list[str], list[Defence]]:
     """The members, and the defences in front of them all."""
     require(len(name) < 5000, f"A model's name cannot be {len(name)} characters long.")
-    pieces, members = name.split("+"), []
+    pieces = name.split("+")
+    members = []
     while pieces:  # a "+" inside the path of an existing file is part of that path
         length = next((end for end in range(len(pieces), 1, -1) if _names_a_file("+".join(pieces[:end]))), 1)
         members.append("+".join(pieces[:length]).strip())

@@ -45,9 +45,10 @@ def measure(processor: Any, fallback: Preprocessing) -> ProcessorSteps:
     def flat(colour: Any) -> _Array:
         return process(np.full((_SIDE, _SIDE, channels), colour))
 
-    black, white, red = flat(0), flat(255), flat([255, 0, 0][:channels])
+    black, white, red = map(flat, (0, 255, [255, 0, 0][:channels]))
     centre = black.shape[0] // 2, black.shape[1] // 2
-    offset, gain = black[centre], white[centre] - black[centre]
+    offset = black[centre]
+    gain = white[centre] - offset
     require(bool((gain > 0).all()), _UNKNOWN)
     bgr = bool(red[centre][0] - offset[0] < gain[0] / 2)
 
@@ -104,7 +105,7 @@ def _resized_width(ramp: _Array, inside: _Array) -> int:
 
 
 def _closest(plain: Preprocessing, height: int, width: int, probes: list[tuple[_Array, _Array]]) -> Preprocessing:
-    """The first of the best ways to frame the probes, if the square one was resized to this height and width."""
+    """The first of the steps that fit the probes best, if the square one was resized to this height and width."""
 
     def cropped(less: int = 0, **options: Any) -> Preprocessing:
         assert plain.size is not None

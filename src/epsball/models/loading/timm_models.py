@@ -1,29 +1,22 @@
-"""timm's models."""
+"""timm's models. Importing timm takes seconds, so this module is imported only when one is named."""
 
 from collections.abc import Iterable
 from typing import Any
+
+import timm
 
 from epsball.core.preprocessing import Preprocessing
 from epsball.models.defences import DEFENCES
 from epsball.models.loading import architectures
 from epsball.models.loading.checkpoints import StateDict
-from epsball.models.loading.classes import imagenet_names, sized_for
-from epsball.models.loading.weights import class_count
+from epsball.models.loading.weights import class_count, sized_for
 from epsball.models.model import Model
 from epsball.runtime.messages import unknown
 
 _WIDEST_EMBEDDING = 4096
 
 
-def is_name(name: str) -> bool:
-    import timm
-
-    return timm.is_model(name)
-
-
 def check_name(name: str, aliases: Iterable[str]) -> None:
-    import timm
-
     if not timm.is_model(name):
         raise unknown("model", name, [*aliases, *timm.list_models(), *architectures.NAMES, *DEFENCES])
     if "." in name and name not in (tags := timm.list_pretrained(f"{name.partition('.')[0]}.*")):
@@ -31,8 +24,6 @@ def check_name(name: str, aliases: Iterable[str]) -> None:
 
 
 def by_name(name: str, weights: StateDict | None) -> Model:
-    import timm
-
     def build(**options: Any) -> Any:
         return timm.create_model(name, pretrained=weights is None, **options)
 
@@ -49,6 +40,12 @@ def by_name(name: str, weights: StateDict | None) -> Model:
     model = Model(network, name, _preprocessing(config), config["mean"], config["std"], names)
     model.lacks_head = not network.num_classes or _gives_embeddings(network, published=weights is None)
     return model
+
+
+def imagenet_names(classes: int | None) -> list[str] | None:
+    """Those of ImageNet-1k, or of the larger part of ImageNet that has this many."""
+    subset = timm.data.infer_imagenet_subset({"num_classes": classes})
+    return None if subset is None else list(timm.data.ImageNetInfo(subset).label_descriptions())
 
 
 def _preprocessing(config: dict[str, Any]) -> Preprocessing:
@@ -68,8 +65,6 @@ def _preprocessing(config: dict[str, Any]) -> Preprocessing:
 
 def _gives_embeddings(network: Any, published: bool) -> bool:
     """timm also counts a projection, such as CLIP's, as classes. Its real heads are for ImageNet-1k, or far wider."""
-    import timm
-
     card = network.pretrained_cfg
     name = f"{card.get('architecture')}.{card.get('tag')}"
     if card.get("label_names") or name not in timm.list_pretrained(name):

@@ -2,13 +2,14 @@
 
 from typing import Any
 
+import torchvision
 from torch import nn
 
 from epsball.core.preprocessing import Preprocessing
 from epsball.models.loading.checkpoints import StateDict
-from epsball.models.loading.classes import imagenet_names, sized_for
+from epsball.models.loading.timm_models import imagenet_names
 from epsball.models.loading.trained import replace_head
-from epsball.models.loading.weights import class_count, saved_for
+from epsball.models.loading.weights import class_count, saved_for, sized_for
 from epsball.models.model import Model
 from epsball.runtime.messages import unknown
 
@@ -16,8 +17,6 @@ _AUXILIARY_HEADS = {"inception_v3": ("AuxLogits.fc",), "googlenet": ("aux1.fc2",
 
 
 def published_weights(name: str) -> Any:
-    import torchvision
-
     architecture, _, tag = name.partition(".")
     known = torchvision.models.list_models(torchvision.models)
     if architecture not in known:
@@ -29,9 +28,9 @@ def published_weights(name: str) -> Any:
 
 
 def by_name(name: str, weights: StateDict | None) -> Model:
-    import torchvision
-
-    architecture, chosen = name.partition(".")[0], published_weights(name)
+    name = name.removeprefix("torchvision:")
+    architecture = name.partition(".")[0]
+    chosen = published_weights(name)
     if weights is None:
         network = torchvision.models.get_model(architecture, weights=chosen)
     else:
@@ -47,8 +46,6 @@ def by_name(name: str, weights: StateDict | None) -> Model:
 
 def _as_with_published_weights(architecture: str, chosen: Any, weights: StateDict) -> nn.Module:
     """Some builders make another network when they are given weights, and they take none from a file."""
-    import torchvision
-
     options: dict[str, Any] = {}
     if architecture.startswith("vit_"):
         options["image_size"] = chosen.meta["min_size"][0]

@@ -16,7 +16,8 @@ from epsball.runtime.files import CARD, write_atomically
 from epsball.runtime.messages import EpsballError, require, some_of
 
 FORMAT_VERSION = 1
-BEST, LAST = "best.safetensors", "last.safetensors"
+BEST = "best.safetensors"
+LAST = "last.safetensors"
 _CARD_TYPES = {
     "architecture": str | None,
     "new_heads": list,
@@ -73,7 +74,8 @@ def read_card(folder: Path) -> dict[str, Any]:
 
 def restore(base: Model, folder: Path, state: StateDict) -> Model:
     """The architecture `base`, with the head, weights and preprocessing that were trained into a folder."""
-    card, network = read_card(folder), base.module
+    card = read_card(folder)
+    network: Any = base.module
     if base.lacks_head and any(name not in network.state_dict() for name in state):
         add_head(network)
     for name in card["new_heads"]:
@@ -96,13 +98,13 @@ def restore(base: Model, folder: Path, state: StateDict) -> Model:
         size=card["size"] and tuple(card["size"]),
         origin=base.origin or card["architecture"],
     ).eval()
-    model.new_heads, model.folder = card["new_heads"], folder
+    model.new_heads = card["new_heads"]
+    model.folder = folder
     model.bgr = card.get("bgr", False)
-    inception: Any = network
     if "transform_input" in card:
-        inception.transform_input = card["transform_input"]
+        network.transform_input = card["transform_input"]
     elif hasattr(network, "transform_input") and str(card["architecture"]).startswith("torchvision:"):
         # The card does not say. It was on only in training from a download, which leaves GoogLeNet no auxiliary heads.
-        inception.transform_input = not inception.aux_logits
+        network.transform_input = not network.aux_logits
         model.normalisation_is_guess = hasattr(network, "AuxLogits")
     return model

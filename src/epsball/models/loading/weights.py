@@ -2,13 +2,14 @@
 
 import re
 from collections import OrderedDict
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from epsball.models.loading.checkpoints import StateDict, one_of
-from epsball.runtime.messages import EpsballError, first_line, require, some_of
+from epsball.runtime.messages import EpsballError, require, some_of
 
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 # torchvision's published DenseNets and ViTs have names that it changes as it loads them.
@@ -45,7 +46,7 @@ def load_weights(network: nn.Module, weights: StateDict, path: Path) -> tuple[Te
     try:
         network.load_state_dict(state, strict=False)
     except RuntimeError as error:
-        detail = first_line(RuntimeError(str(error).partition("\n")[2]))
+        detail = str(error).partition("\n")[2].strip().partition("\n")[0]
         raise EpsballError(f"{path} does not fit this model: {detail}") from error
     return normaliser
 
@@ -62,13 +63,18 @@ def class_count(template: nn.Module, weights: StateDict) -> int | None:
     return None if saved is None else len(saved)
 
 
+def sized_for(weights: StateDict | None, build: Callable[..., nn.Module]) -> nn.Module:
+    """The architecture, with as many classes as a fine-tuned checkpoint has."""
+    network = build()
+    classes = class_count(network, weights) if weights else None
+    return network if classes in (None, class_count(network, network.state_dict())) else build(num_classes=classes)
+
+
 def _copies(own: list[str], weights: StateDict) -> tuple[dict[str, StateDict], StateDict]:
     """The fullest copies of the network, by the prefix that each was saved under, and what is in none of them."""
-    if not own or all(name in weights for name in own):
-        ours, theirs = {name: name for name in own}, weights
-    else:
-        ours = {_plain(name): name for name in own}
-        theirs = {_plain(name): value for name, value in weights.items()}
+    plain_name = str if all(name in weights for name in own) else _plain
+    ours = {plain_name(name): name for name in own}
+    theirs = {plain_name(name): value for name, value in weights.items()}
     ends = list(ours)[:1] + list(ours)[-1:]
     prefixes = {name.removesuffix(end) for end in ends for name in theirs if name.endswith(f".{end}")}
     found = {

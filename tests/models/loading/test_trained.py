@@ -14,6 +14,7 @@ import torch
 
 import epsball as eb
 from epsball.models.loading import trained
+from epsball.runtime.user_files import built_from
 
 NET = """
 from torch import nn
@@ -63,7 +64,7 @@ def received(own, tmp_path):
 @pytest.mark.parametrize("changed", ["net.py", "sizes_of_the_net.py"])
 def test_changed_code_runs_only_once_it_is_named(received, tmp_path, changed):
     leave_a_mark(received / changed, mark := tmp_path / "ran")
-    with pytest.raises(eb.EpsballError, match=f"{changed}.*--model {received}/net.py:net --weights {received}"):
+    with pytest.raises(eb.EpsballError, match=f"{changed}.*model='{received}/net.py:net'.*weights='{received}'"):
         eb.load(received)
     assert not mark.exists()
     named = eb.load(f"{received}/net.py:net", weights=received)
@@ -115,8 +116,6 @@ def test_the_record_outlasts_the_process_even_if_the_home_cannot_be_written(tmp_
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     file = Path(tmp_path, "plain.py")
     file.write_text("value = 7\n")
-    from epsball.runtime.user_files import built_from
-
     built_from(file, "value", int)
     check = f"assert built_from(Path({str(file)!r}), 'value', int, named=False) == 7"
     code = f"from epsball.runtime.user_files import *; {check}"
