@@ -145,9 +145,7 @@ def _by_own_names(data: Dataset, model: ModelClasses) -> dict[Label, int]:
 def _known_names(data: Dataset, model: ModelClasses) -> Sequence[str]:
     """The names among which the data's are looked up, in the order of the model's classes."""
     names = set(map(str, data.labels or ()))
-    if model.names and are_all_among(names, model.names):
-        return model.names
-    if all(WORDNET_ID.fullmatch(name) for name in names):
+    if all(map(WORDNET_ID.fullmatch, names)) and not are_all_among(names, model.names or ()):
         from timm.data import ImageNetInfo, infer_imagenet_subset
 
         if subset := infer_imagenet_subset({"num_classes": model.count}):

@@ -13,7 +13,7 @@ from epsball.data.dataset import Dataset, Label
 from epsball.runtime.messages import EpsballError, note, option, require, silenced, some_of, unknown
 
 P = TypeVar("P", bound=PurePath)
-Splits = dict[str, Callable[[], Dataset | None]]
+Splits = Mapping[str, Callable[[], Dataset | None]]
 """For each split's name, what opens it. That gives None if the split turns out to have no images."""
 
 UNSPLIT = "other"
@@ -162,11 +162,14 @@ def choose_if_any(splits: Splits, request: Request) -> Dataset | None:
         reason = f", because {' and '.join(unlabelled)} has no labels" if unlabelled else ""
         note(f"Using the {name} split{reason}. Choose another with {option('split')}.")
 
-    others = [other for other in in_order(splits, Request()) if kind_of(other) not in (kind_of(name), None)]
+    by_kind = {other: kind_of(other) for other in in_order(splits, Request())}
+    if UNSPLIT in splits and "train" not in by_kind.values():
+        by_kind[UNSPLIT] = "train"
+    others = [other for other, kind in by_kind.items() if kind not in (by_kind.get(name), None)]
     if not others:
         return data
     chosen = replace(data, other_labels=data.other_labels or cache(partial(_labels_of, splits, others)))
-    tests = [other for other in others if kind_of(other) != "train"]
+    tests = [other for other in others if by_kind[other] != "train"]
 
     def open_test() -> Dataset | None:
         test = splits[best]() if (best := _first_labelled(splits, tests)) else None

@@ -79,7 +79,8 @@ LAYOUTS = {
         TEST,
     ),
     "doubled": (
-        "seg_train/seg_train/cat/1.png seg_train/seg_train/dog/2.png seg_test/seg_test/dog/3.png seg_pred/seg_pred/4.png",
+        "seg_train/seg_train/cat/1.png seg_train/seg_train/dog/2.png seg_test/seg_test/dog/3.png "
+        "seg_pred/seg_pred/4.png",
         {},
         TEST,
     ),

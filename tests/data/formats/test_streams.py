@@ -68,7 +68,9 @@ def test_an_image_folder_gets_the_labels_of_its_path(tmp_path, folders, expected
     for name in folders:
         toys.save(IMAGES[0], tmp_path / name / "a.png")
     model = eb.load(toys.cnn(1000), class_names=["tench, Tinca", "goldfish, Carassius", *map("c{}".format, range(998))])
-    for data in (tmp_path, torchvision.datasets.ImageFolder(tmp_path)):
+    folder = torchvision.datasets.ImageFolder(tmp_path)
+    in_parts = ConcatDataset([Subset(folder, [row]) for row in range(len(folder))])
+    for data in (tmp_path, folder, in_parts):
         assert eb.attack(model, data, eps=0, allow_low_accuracy=True).rows.label.tolist() == expected
 
 

@@ -57,7 +57,8 @@ def _open(folder: Path, request: Request) -> Dataset:
     splits = _all_splits(folder, files, request)
     if files.split_lists and set(splits) <= {UNSPLIT}:
         whole = choose_if_any(splits, Request()) or _without_table(folder, request.without_split())
-        splits = (whole and divided(whole, files.split_lists, folder, request)) or splits
+        assert whole is not None
+        splits = divided(whole, files.split_lists, folder, request) or splits
     data = choose_if_any(splits, request) or _without_table(folder, request)
     files.report_unused(data)
     if data is None:
@@ -80,9 +81,9 @@ def _all_splits(folder: Path, files: LabelFiles, request: Request) -> Splits:
         return data
 
     asked_for = [entry for entry in folders.subfolders(folder) if entry.name.lower() == (request.split or "").lower()]
-    own: Splits = {split_name(place.name): partial(open_split, place) for place in (*places, *asked_for)}
+    own = {split_name(place.name): partial(open_split, place) for place in (*places, *asked_for)}
     covered = {kind_of(name) for name in own}
-    return {name: opener for name, opener in listed.items() if name not in covered} | own
+    return {**{name: opener for name, opener in listed.items() if name not in covered}, **own}
 
 
 def _split_folders(folder: Path) -> list[Path]:

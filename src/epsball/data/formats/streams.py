@@ -1,6 +1,5 @@
 """A torch Dataset or DataLoader, or a list of pictures that may differ in size."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -55,11 +54,10 @@ def from_stream(stream: Any, skip: int = 0, limit: int | None = None) -> Dataset
     rows = range(count - len(found), count) if min(found) == count - len(found) else list(found)
     # The rows that were never read still need an entry.
     labels = [known[0] if (label := found.get(row)) is None else label for row in range(count)] if known else []
-    names = _class_names(*_innermost(stream))
-    # ImageFolder numbers its folders in sorted order, even where their names are the classes' real numbers or ids.
-    numbers, ids = (names and all(re.fullmatch(form, name) for name in names) for form in ("[0-9]+", WORDNET_ID))
-    if names and (numbers or ids) and all(isinstance(label, int) and 0 <= label < len(names) for label in labels):
-        labels, names = [(int if numbers else str)(names[int(label)]) for label in labels], None
+    names = _class_names(_innermost(stream))
+    if (written := _written_classes(names)) and set(labels) <= set(range(len(written))):
+        labels = [written[int(label)] for label in labels]
+        names = None
     return Dataset(spool, [str(row) for row in range(count)], rows, labels or None, class_names=names)
 
 
@@ -133,9 +131,11 @@ def _listed_labels(source: Any) -> list[Label] | None:
 
 
 def _fails(source: Any, index: Any) -> bool:
-    with suppress(OSError):
-        return source[index] is None
-    return True
+    try:
+        source[index]
+    except OSError:
+        return True
+    return False
 
 
 def _examples(stream: Any, indices: Sequence[Any] | None) -> Iterator[Example]:
@@ -184,7 +184,17 @@ def _innermost(stream: Any) -> list[Any]:
     return _innermost(stream.dataset) if isinstance(stream, torch_data.DataLoader | torch_data.Subset) else [stream]
 
 
-def _class_names(first: Any, *others: Any) -> list[str] | None:
+def _class_names(parts: list[Any]) -> list[str] | None:
     """torchvision's data sets have them, unless a transform has changed the labels."""
-    names = None if others or getattr(first, "target_transform", None) else getattr(first, "classes", None)
-    return list(names) if names and all(isinstance(name, str) for name in names) else None
+    names, *others = (
+        None if getattr(one, "target_transform", None) else getattr(one, "classes", None) for one in parts
+    )
+    is_usable = all(isinstance(name, str) for name in names or ()) and all(other == names for other in others)
+    return list(names) if names and is_usable else None
+
+
+def _written_classes(names: list[str] | None) -> list[Label]:
+    """ImageFolder numbers its folders in sorted order, even where their names are the classes' real numbers or ids."""
+    if names and all(map(str.isdecimal, names)):
+        return [int(name) for name in names]
+    return list(names) if names and all(map(WORDNET_ID.fullmatch, names)) else []

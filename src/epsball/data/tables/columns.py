@@ -64,11 +64,6 @@ def image_column(table: Table, files: FileIndex, request: Request, expected: boo
     asked_for = [headers.plain(request.label_column)] if request.label_column else []
     label = known_column(table, [*asked_for, *headers.LABEL])
     columns = [column for column in range(len(table.keys)) if column != label][:_WIDEST_SEARCHED]
-    # Beside a column of images' file names, numbers are something else.
-    with_names = [column for column in columns if any(map(is_file_name, column_of(table.head, column)))]
-    columns = [
-        one for one in columns if not with_names or table.keys[one] in headers.IMAGE or not _is_numeric(table, one)
-    ]
     found = {column: _named_files(table, column, table.head, files, expected) for column in columns}
     if not any(found.values()) and len(table.keys) <= _WIDEST_SEARCHED:  # the folder may hold a few of the images
         likely = [column for column in columns if column < 2 or headers.IMAGE_LIKE.search(table.keys[column])]
@@ -78,12 +73,12 @@ def image_column(table: Table, files: FileIndex, request: Request, expected: boo
     if not most:
         raise NoImages(f"No image that {table.path} lists is in the folder. {table.describe()}.")
 
-    def merit(column: int) -> tuple[bool, int, int]:
+    def merit(column: int) -> tuple[bool, int, bool, int]:
         """A row's number matches a file that is numbered, but the file's name says more."""
         key = table.keys[column]
         bare = all(isinstance(as_number(written), int) for written in found[column].values())
-        known = len(headers.IMAGE) - headers.IMAGE.index(key) if key in headers.IMAGE else -1
-        return not bare, known + bool(re.search("image|img|photo", key) and known < 0), len(found[column])
+        rank = len(headers.IMAGE) - headers.IMAGE.index(key) if key in headers.IMAGE else 0
+        return not bare, rank, rank > 0 or bool(re.search("image|img|photo", key)), len(found[column])
 
     best, *rest = sorted((column for column in found if 2 * len(found[column]) > most), key=merit, reverse=True)
     tied = [column for column in rest if merit(column) == merit(best) and list(found[column]) != list(found[best])]
@@ -94,15 +89,14 @@ def image_column(table: Table, files: FileIndex, request: Request, expected: boo
     return best
 
 
-def _is_numeric(table: Table, column: int) -> bool:
-    return table.header is not None and all(isinstance(as_number(text), int) for text in column_of(table.head, column))
-
-
 def _named_files(table: Table, column: int, rows: Sequence[Row], files: FileIndex, expected: bool) -> dict[str, str]:
     """The files that a column names, each with the cell that does."""
     key = table.keys[column]
-    numbers_count = headers.IMAGE_LIKE.search(key) or (column == 0 and (expected or table.header is None))
-    plausible = (text for text in column_of(rows, column) if numbers_count or not isinstance(as_number(text), int))
+    written = column_of(rows, column)
+    could_be_ids = headers.IMAGE_LIKE.search(key) or (column == 0 and (expected or table.header is None))
+    # Numbers that mostly repeat, as under ShapeId, are no images' ids.
+    numbers_count = could_be_ids and (key in headers.IMAGE or 2 * len(set(written)) > len(written))
+    plausible = (text for text in written if numbers_count or not isinstance(as_number(text), int))
     return {matches[0]: text for text in plausible if text and (matches := files.matches(text))}
 
 
@@ -227,13 +221,10 @@ def _guess(table: Table, columns: dict[int, list[Label]], folders: Sequence[str]
 def _could_be_labels(key: str, values: list[Label]) -> bool:
     given = [value for value in values if value != ""]
     words = [value for value in given if isinstance(value, str)]
-    if not given or headers.NOT_LABEL.fullmatch(key):
-        return False
-    if headers.LABEL_LIKE.search(key):
-        return True
     odd = any(is_file_name(word) or re.fullmatch(r"[\d.,eE+-]+|[\[{].*|\w+://.*", word) for word in words)
     sentences = sum(len(word.partition(",")[0].split()) for word in words) > _MOST_WORDS * len(given)
-    return 2 * len(given) > len(values) and not odd and not sentences
+    by_cells = 2 * len(given) > len(values) and not odd and not sentences
+    return bool(given and not headers.NOT_LABEL.fullmatch(key) and (headers.LABEL_LIKE.search(key) or by_cells))
 
 
 def _is_hinted(key: str, values: list[Label]) -> bool:

@@ -59,7 +59,7 @@ class LabelFiles:
             return own[0] if own else next((data for name, data in shared.items() if kind_of(name) == kind), None)
 
         others = {name: data for name, data in shared.items() if kind_of(name) not in kinds}
-        return already_open(others) | {kind: partial(open_split, kind) for kind in kinds}
+        return {**already_open(others), **{kind: partial(open_split, kind) for kind in kinds}}
 
     def report_unused(self, data: Dataset | None, kind: str | None = None) -> None:
         """Labels that could not be read stop the job, unless there are others. With `kind`, only that split's."""

@@ -60,18 +60,16 @@ def _from_transformers(repository: str, weights: StateDict | None, described: bo
     names = [config.id2label[index] for index in range(config.num_labels)]
     own_names = None if names == [f"LABEL_{index}" for index in range(len(names))] else names
     size = getattr(getattr(config, "vision_config", config), "image_size", None)
-    fallback = Preprocessing(parse_size(size) if size else None, getattr(config, "num_channels", 3))
+    preprocessing = Preprocessing(parse_size(size) if size else None, getattr(config, "num_channels", 3))
+    plain = Model(network, repository, preprocessing, class_names=own_names)
     try:
         processor = transformers.AutoImageProcessor.from_pretrained(repository, trust_remote_code=False)
-        measured = processors.measure(processor, fallback)
+        return processors.with_processor(plain, processor)
     except (OSError, ValueError) as error:
         problem = str(error) if isinstance(error, EpsballError) else f"has no image processor ({first_line(error)})."
         cure = f"Say what the model expects with {option('mean')}, {option('std')} and {option('size')}."
         require(described, f"{repository} {problem} {cure}")
-        return Model(network, repository, fallback, class_names=own_names)
-    model = Model(network, repository, measured.preprocessing, measured.mean, measured.std, own_names)
-    model.bgr = measured.bgr
-    return model
+        return plain
 
 
 def _network(transformers: Any, repository: str, weights: StateDict | None) -> Any:

@@ -1,6 +1,7 @@
 """What a transformers image processor does to a picture, found by measuring it: each kind has its own options."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -11,6 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from epsball.core.preprocessing import Preprocessing
+from epsball.models.model import Model
 from epsball.runtime.messages import require
 
 _SIDE = 250
@@ -23,17 +25,9 @@ _UNKNOWN = "has an image processor that does more than resize, crop, pad and nor
 _Array = NDArray[Any]
 
 
-@dataclass(frozen=True)
-class ProcessorSteps:
-    preprocessing: Preprocessing
-    mean: Tensor
-    std: Tensor
-    bgr: bool
-
-
-def measure(processor: Any, fallback: Preprocessing) -> ProcessorSteps:
-    """The steps that give the processor's own output. `fallback` has what the model's config says."""
-    channels = fallback.channels or 3
+def with_processor(plain: Model, processor: Any) -> Model:
+    """The model with the steps that give the processor's own output. `plain` has what its config says."""
+    channels = plain.preprocessing.channels or 3
     require(channels in (1, 3), f"takes {channels} channels, and pictures have 1 or 3.")
 
     def process(levels: _Array) -> _Array:
@@ -57,28 +51,37 @@ def measure(processor: Any, fallback: Preprocessing) -> ProcessorSteps:
         output: _Array = (process(levels) - offset) / gain * 255
         return output[..., ::-1] if bgr else output
 
-    mean, std = _statistics(processor, -offset / gain, 1 / gain)
     probes = [(probe, seen(probe)) for probe in _textures(channels)]
     if all(probe.shape == output.shape for probe, output in probes):  # it resizes nothing
         require(_error(Preprocessing(), probes) < _TOLERANCE, _UNKNOWN)
-        return ProcessorSteps(fallback, mean, std, bgr)
+        preprocessing = plain.preprocessing
+    else:
+        in_picture = (white - black)[..., 0] > gain[0] / 2  # not in a margin
+        interpolation = Image.Resampling(processor.resample).name.lower()
+        preprocessing = _geometry(seen, probes, in_picture, interpolation)
+    mean, std = _statistics(processor, -offset / gain, 1 / gain)
+    model = Model(plain.network, plain.name, preprocessing, mean, std, plain.class_names)
+    model.bgr = bgr
+    return model
 
-    size = black.shape[0], black.shape[1]
+
+def _geometry(
+    seen: Callable[[_Array], _Array], probes: list[tuple[_Array, _Array]], in_picture: _Array, interpolation: str
+) -> Preprocessing:
+    """How the processor resizes, crops and pads."""
+    size = in_picture.shape[0], in_picture.shape[1]
     if any(output.shape[:2] != size for _, output in probes):
         # It keeps each picture's aspect ratio, but a batch has one shape. So pictures are cropped to a square.
         squares = [probe[:_SIDE, :_SIDE] for probe, _ in probes]
         probes = [(square, seen(square)) for square in squares]
-    in_picture = (white - black)[..., 0] > gain[0] / 2  # not in a margin
     dither = 4 * np.random.default_rng(0).random((_SIDE, _SIDE, 1))
     ramp = np.floor(np.arange(_SIDE)[:, None] + dither)
     height = _resized_width(seen(ramp.transpose(1, 0, 2))[..., 0].T, in_picture.T)
     width = _resized_width(seen(ramp)[..., 0], in_picture)
-    interpolation = Image.Resampling(processor.resample).name.lower()
-    preprocessing = _closest(
-        Preprocessing(size, channels, interpolation=interpolation, floors_offset=True), height, width, probes
-    )
+    plain = Preprocessing(size, probes[0][0].shape[2], interpolation=interpolation, floors_offset=True)
+    preprocessing = _closest(plain, height, width, probes)
     require(_error(preprocessing, probes) < _TOLERANCE, _UNKNOWN)
-    return ProcessorSteps(preprocessing, mean, std, bgr)
+    return preprocessing
 
 
 def _picture(levels: _Array) -> Image.Image:
