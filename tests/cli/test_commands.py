@@ -135,11 +135,28 @@ def test_list_shows_every_part(cli):
     assert all(word in output for word in ("fgsm", "tim", "+ma", "probability=0.7"))
 
 
-def test_help_does_not_import_torch():
-    program = "import sys, epsball.cli\ntry: epsball.cli.main(['--help'])\nfinally: assert 'torch' not in sys.modules"
-    assert (
-        "transfer" in subprocess.run([sys.executable, "-c", program], check=True, capture_output=True, text=True).stdout
-    )
+NO_TORCH = """
+import contextlib, sys
+from epsball import cli
+
+for command in [[], *([name] for name in cli._COMMANDS)]:
+    with contextlib.suppress(SystemExit):
+        cli.main([*command, "--help"])
+assert not {"torch", "pandas"} & set(sys.modules)
+"""
+
+
+def test_no_help_imports_torch():
+    done = subprocess.run([sys.executable, "-c", NO_TORCH], check=True, capture_output=True, text=True)
+    assert all(text in done.stdout for text in ("fit-heads", "--min-confidence", "--dry-run"))
+
+
+def test_further_attacks_make_an_evaluation_another_job(cli, folder, tmp_path):
+    def evaluate(*attacks):
+        flags = [word for attack in attacks for word in ("--attack", attack)]
+        return cli("evaluate", folder, "--model", CNN, "--eps", 0, "--out", tmp_path / "out", *flags)[0]
+
+    assert [evaluate("fgsm", "pgd"), evaluate("fgsm", "pgd"), evaluate("fgsm"), evaluate()] == [0, 0, 2, 2]
 
 
 @pytest.mark.download

@@ -22,6 +22,7 @@ from safetensors.torch import save_file
 import epsball as eb
 from epsball import study
 from epsball.attacks.attacker import Attacker
+from epsball.evaluation.robustness.suites import SUITES
 from epsball.results.report.tables import tables_of
 from epsball.study.reading import BUNDLED, read_study
 
@@ -48,6 +49,7 @@ data = "stripes"
 limit = 6
 model = "@hardened/fgsm"
 eps = [0.05, 0.3]
+attacks = "pgd(steps=2)"
 [[train]]
 name = "hardened"
 data = "stripes"
@@ -144,7 +146,43 @@ def test_a_python_file_is_announced_before_it_runs_and_a_dry_run_leaves_it(cli, 
     assert errors.index("runs the Python file " + str(tmp_path / "net.py")) < errors.index("running")
 
 
+OWN_PARTS = """
+import sys
+from epsball import parts
+from epsball.core.threats import Linf
+
+print("running", file=sys.stderr)
+
+class Search(parts.Ascent):
+    pass
+
+class Darker(Linf):
+    norm = "darker"
+
+    def project(self, images, clean):
+        return super().project(images, clean).minimum(clean)
+"""
+
+
+@pytest.mark.parametrize(
+    ("keys", "norm"),
+    [('norm = "own.py:Darker"\neps = 0.1\nattack = "bim"', "darker"), ('attack = "own.py:Search+mi"', "linf")],
+    ids=["threat", "search"],
+)
+def test_a_threat_or_search_from_a_file_beside_the_study_is_announced_and_used(cli, write, tmp_path, keys, norm):
+    path = write(f'[[attack]]\nname = "a"\ndata = "stripes"\nmodel = "cnn"\nsteps = 2\n{keys}')
+    assert "no Python file" in cli("run", path, "--dry-run")[2]
+    (tmp_path / "own.py").write_text(OWN_PARTS)
+    code, _, errors = cli("run", path, "--dry-run")
+    assert (code, "running" in errors) == (0, False)
+    code, output, errors = cli("run", path, "--out", tmp_path / "out", "--json")
+    assert code == 0
+    assert errors.index(f"runs the Python file {tmp_path / 'own.py'}") < errors.index("running")
+    assert json.loads(output)["cells"][0]["summary"]["norm"] == norm
+
+
 def test_a_chain_of_steps_over_seeds_and_then_only_what_is_missing(cli, write, tmp_path, monkeypatch):
+    monkeypatch.setitem(SUITES, "fast", lambda *_: None)  # the step's own attack is enough to be stored
     out, path = tmp_path / "out", write(CHAIN, "seeds = [0, 1]\n" + HEAD)
     first = study.run(path, out)
     assert [cell["step"] for cell in first.cells if cell["seed"] == 1] == [

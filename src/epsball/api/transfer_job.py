@@ -18,7 +18,7 @@ from epsball.data.dataset import Dataset
 from epsball.evaluation.keeping import AdversarialImages
 from epsball.evaluation.transfer.job import Transfer, TransferPlan
 from epsball.evaluation.transfer.rates import NO_AIM
-from epsball.models.loading.load import ModelLike, load
+from epsball.models.loading.load import load
 from epsball.models.model import Model
 from epsball.runtime.devices import Device
 from epsball.runtime.distributed import process_group
@@ -50,7 +50,7 @@ def load_models(
 ) -> tuple[list[Model], list[Model]]:
     """A model that is both source and target is loaded once. Different models get different names."""
     everyone = [tuple(one) if isinstance(one, list) else one for one in (*sources, *targets)]  # a list is an ensemble
-    loaded: dict[ModelLike, Model] = {}
+    loaded: dict[Any, Model] = {}
     uses: Counter[str] = Counter()
     for given in dict.fromkeys(everyone):
         model = model_for(data, given, device)

@@ -5,7 +5,8 @@ from pathlib import Path
 from epsball.api.declaring import several
 from epsball.api.transfer_job import parse_attacks
 from epsball.attacks.attack import Attack
-from epsball.attacks.catalogue import FILE_PART
+from epsball.attacks.catalogue import without_files
+from epsball.core.grammar import FILE_PART
 from epsball.core.threats import parse_amount, parse_threat
 from epsball.data.class_lists import read_class_names
 from epsball.models.loading.load import check_name
@@ -62,7 +63,7 @@ def _count(named: Named, cell: Cell, key: str, resources: Resources, strict: boo
 def attacks_of(cell: Cell) -> list[Attack]:
     """With stand-ins for the parts in the user's own files, which are not run yet."""
     shared = {key: cell.options.get(key) for key in ("steps", "passes", "step_size")}
-    return parse_attacks([FILE_PART.sub("", name) for name in cell.attacks], **shared)
+    return parse_attacks([without_files(name) for name in cell.attacks], **shared)
 
 
 def _announce_files(text: str, resources: Resources) -> None:
@@ -79,7 +80,7 @@ def _check_threat(cell: Cell, attacks: list[Attack], eps: str | None, norm: str)
     threat = parse_threat(eps, norm)
     for name, attack in zip(cell.attacks, attacks, strict=True):
         is_stand_in = FILE_PART.match(name) is not None
-        require(is_stand_in or threat.norm in attack.search.norms, f"{attack.name} does not work under {threat.norm}.")
+        require(is_stand_in or attack.search.fits(threat), f"{attack.name} does not work under {threat.norm}.")
 
 
 def _check_options(cell: Cell, resources: Resources) -> None:

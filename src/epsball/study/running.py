@@ -44,7 +44,7 @@ def run(study: StudyName, out: str | os.PathLike[str], *, device: Device = None,
         job.write_to(folder, overwrite=False, data=None, used=[])
         job.begin()
         with sharing_shards(job.shards):
-            records = []
+            records: list[dict[str, Any]] = []
             for number, cell in enumerate(cells, 1):
                 logger.info(f"Cell {number} of {len(cells)}: {cell.name}, seed {cell.seed}")
                 records.append(cell.describe() | {"folder": cell.folder} | runner.attempt(cell, job.shards))
