@@ -15,7 +15,7 @@ from epsball.models.diagnostics import diagnose
 from epsball.models.loading.load import load
 from epsball.models.model import Ensemble, Model
 from epsball.runtime.devices import Device
-from epsball.runtime.messages import EpsballError, note, silenced, warn
+from epsball.runtime.messages import EpsballError, note, option, silenced, warn
 
 _Normalisation = tuple[tuple[float, ...], tuple[float, ...]]
 """A mean and a standard deviation, for each channel or for all."""
@@ -42,9 +42,9 @@ _FEWEST_GAINS = 3
 
 def with_best_normalisation(model: Model, data: Dataset, device: Device) -> Model:
     """The model, with a guessed normalisation replaced by a usual one that clearly gets more of the data right."""
-    if isinstance(model.network, Ensemble):
-        members = tuple(with_best_normalisation(member, data, device) for member in model.network.members)
-        return model if members == model.network.members else model.with_network(Ensemble(members))
+    if model.members:
+        members = tuple(with_best_normalisation(member, data, device) for member in model.members)
+        return model if members == model.members else model.with_network(Ensemble(members))
     if not model.normalisation_is_guess:
         return model
     if data.labels is None or len(data.labels) < _FEWEST_GAINS or len(data) == 0:
@@ -107,13 +107,13 @@ def _contest(model: Model, data: Dataset, device: Device) -> tuple[_Normalisatio
         return None, _kept(model, score)
     name, (mean, std), right = best
     return (mean, std), (
-        f"{model.name} is run with {name} ({_as_options((mean, std))}): it gets {int(right.sum())} of {len(rows)} "
-        f"sample images right that way, and {int(own.sum())} with {_as_options(_current(model))}."
+        f"{model.name} is run with {name} ({_in_words((mean, std))}): it gets {int(right.sum())} of {len(rows)} "
+        f"sample images right that way, and {int(own.sum())} with {_in_words(_current(model))}."
     )
 
 
 def _sample(data: Dataset, model: Model) -> tuple[list[int], Tensor]:
-    """Rows and their pixels. A small job borrows rows that it does not use, so that --limit does not decide."""
+    """Rows and their pixels. A small job borrows rows that it does not use, so that a limit does not decide."""
     assert data.labels is not None
     pool = data.rows if len(data) >= _SAMPLE else range(len(data.labels))
     order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(0))
@@ -153,10 +153,10 @@ def _rivals(model: Model, channels: int) -> Iterator[tuple[str, _Normalisation]]
         del usual["MNIST's normalisation"]
     if getattr(model.network, "transform_input", False):
         usual |= {f"{name} after transform_input": _before_transform(one) for name, one in usual.items()}
-    tried = {_as_options(_current(model))}
+    tried = {_in_words(_current(model))}
     for name, one in usual.items():
-        if len(one[0]) in (1, channels) and _as_options(one) not in tried:
-            tried.add(_as_options(one))
+        if len(one[0]) in (1, channels) and _in_words(one) not in tried:
+            tried.add(_in_words(one))
             yield name, one
 
 
@@ -179,13 +179,14 @@ def _current(model: Model) -> _Normalisation:
     return tuple(recorded["mean"] or [0]), tuple(recorded["std"] or [1])
 
 
-def _as_options(normalisation: _Normalisation) -> str:
+def _in_words(normalisation: _Normalisation) -> str:
     mean, std = (
         ",".join(f"{x:.4g}" for x in (values[:1] if len(set(values)) == 1 else values)) for values in normalisation
     )
-    return f"--mean {mean} --std {std}"
+    return f"mean {mean} and std {std}"
 
 
 def _kept(model: Model, reason: str) -> str:
-    guess = "no normalisation" if model.mean is None else _as_options(_current(model))
-    return f"{model.name} is taken to need {guess}: {reason}. If its weights expect another, give --mean and --std."
+    guess = "no normalisation" if model.mean is None else _in_words(_current(model))
+    cure = f"If its weights expect another, give {option('mean')} and {option('std')}."
+    return f"{model.name} is taken to need {guess}: {reason}. {cure}"

@@ -1,4 +1,4 @@
-"""A data set as one model sees it: framed pixels and class numbers."""
+"""A data set as one model sees it: preprocessed pixels and class numbers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ from epsball.models.diagnostics import diagnose
 from epsball.models.fast import packing
 from epsball.models.model import Model
 from epsball.runtime.devices import Device
-from epsball.runtime.messages import EpsballError, note, some_of, warn
+from epsball.runtime.messages import EpsballError, note, option, some_of, warn
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Samples:
         if names is not None and len(names) != classifier.classes:
             raise EpsballError(
                 f"{model.name} has {classifier.classes} classes, but {len(names)} class names: {some_of(names, 3)}. "
-                "List exactly its classes, in order and one a line, in a file for --classes."
+                f"List exactly its classes, in order, with {_classes_option()}."
             )
         if data.labels is None:
             note(f"There are no labels, so what {model.name} predicts for each clean image is taken as its label.")
@@ -70,6 +70,10 @@ class Samples:
         if self.numbering is None:
             raise EpsballError("The data has no labels, and so no column of target classes.")
         return self.numbering.targets()
+
+    def labels_or(self, predicted: Tensor) -> Tensor:
+        """The true labels, or else the clean predictions. An image without an answer is then wrong for any label."""
+        return predicted.clamp_min(0) if self.labels is None else self.labels
 
     def __len__(self) -> int:
         return len(self.data)
@@ -88,7 +92,7 @@ class Samples:
     def pixels(self, rows: Sequence[int]) -> Tensor:
         pixels = self.data.read(rows, self.preprocessing)
         if pixels.shape[1:] != self.classifier.example.shape[1:]:
-            raise EpsballError(f"{self.data.names[rows[0]]!r} differs in size from the first images. Give --size.")
+            raise EpsballError(f"{self.data.names[rows[0]]!r} differs in size from the first. Give {option('size')}.")
         return pixels
 
     def images(self, positions: Tensor) -> Tensor:
@@ -101,21 +105,25 @@ class Samples:
 
     def check_accuracy(self, name: str, hits: Tensor, settings: Settings) -> None:
         """A model near chance on clean images has the wrong labels or preprocessing, and looks hard to fool."""
-        right, count, classes = int(hits.sum()), len(hits), self.classifier.classes
-        near_chance = max(min(1.6 / classes, 0.6), 0.05)
+        right, count = int(hits.sum()), len(hits)
+        near_chance = max(min(1.6 / self.classifier.classes, 0.6), 0.05)
         # A working model can be unlucky on a few images.
         unlucky = 1 - chance_of_at_least(right + 1, count, max(0.5, 1.3 * near_chance)) > 0.01
         if right >= near_chance * count or unlucky:
             return
         problem = (
             f"{name} gets only {right} of {count} clean images right, which is near chance. Likely causes: labels "
-            "that count from 1 (--label-base), another class order (--classes), missing normalisation "
-            "(--mean, --std), or untrained weights."
+            f"that count from 1 ({option('label_base')}), another class order ({_classes_option()}), missing "
+            f"normalisation ({option('mean')}, {option('std')}), or untrained weights."
         )
         from_files = self.data.path is not None and self.labels is not None
         if from_files and not settings.allow_low_accuracy:
-            raise EpsballError(f"{problem} To go on anyway, give --allow-low-accuracy.")
+            raise EpsballError(f"{problem} To go on anyway, give {option('allow_low_accuracy', True)}.")
         warn(problem)
+
+
+def _classes_option() -> str:
+    return option("class_names", flag="classes")
 
 
 def _has_one_logit(classifier: Classifier) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from epsball.models.model import Model
-from epsball.runtime.messages import require, unknown
+from epsball.runtime.messages import option, require, unknown
 
 _FAMILIES = {
     "mixer": (
@@ -82,7 +82,7 @@ class Blocks:
             return None
         return (
             f"This attack works on a model's blocks, and {self.model.name} has none of a known family "
-            f"({', '.join(_FAMILIES)}). Name them with --blocks, as in 'layer*' or 'features'."
+            f"({', '.join(_FAMILIES)}). Name them with {option('blocks')}, as in 'layer*' or 'features'."
         )
 
     def channel_axis(self, values: Tensor) -> int:

@@ -4,11 +4,12 @@ from typing import Any
 
 import pandas as pd
 
-from epsball.core.stats import paired_interval, wilson
+from epsball.core.stats import wilson
 from epsball.data.dataset import from_tensors
 from epsball.data.loading import dataset
 from epsball.evaluation.robustness.job import Robustness
 from epsball.evaluation.settings import Settings
+from epsball.evaluation.transfer.rates import paired_change
 from epsball.results.outputs import Example
 from epsball.results.shards import ShardStore
 from epsball.runtime.messages import silenced
@@ -25,14 +26,17 @@ def before_and_after(
     """Both models face the same images and attacks, so that the differences mean something."""
     phase = trainer.plan.judged_phase
     attack, search = (phase.name, phase.search) if phase.search else ("fgsm", validation.FGSM)
-    threat, (pixels, labels) = trainer.plan.threat(phase), test.take(slice(None))
+    threat = trainer.plan.threat(phase)
+    pixels, labels = test.take(slice(None))
     data = dataset(from_tensors(pixels.cpu()), labels)
-    tables, summaries, examples = {}, {}, []
+    tables = {}
+    summaries = {}
+    examples = []
     for when, weights in (("before", "before"), ("after", "best")):
         model = trainer.model_with(weights)
         model.name = f"{model.name} {when} training"
         with silenced(when == "before"):  # an untrained model is near chance, as it should be
-            work = Robustness(model, data, [threat], "fast", settings, shards, illustrated)
+            work = Robustness.prepare(model, data, [threat], "fast", settings, shards, illustrated)
             tables[when], summaries[when] = work.run()
         attacked = validation.accuracy(trainer.fast_model_of(model), test, search, threat, settings.seed)
         summaries[when] |= {
@@ -55,5 +59,4 @@ def before_and_after(
 
 
 def _change(before: pd.Series, after: pd.Series) -> dict[str, Any]:
-    gained, lost = int((after & ~before).sum()), int((before & ~after).sum())
-    return {"difference": (gained - lost) / len(after), "interval": paired_interval(gained, lost, len(after))}
+    return {key: value for key, value in paired_change(before, after).items() if key in ("difference", "interval")}

@@ -1,24 +1,25 @@
 """The check after each epoch, on images held out from training."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 
-import torch
 from torch import Tensor
 
-from epsball.attacks.attacker import Attacker, pool_size
+from epsball.attacks.attack import Attack
+from epsball.attacks.attacker import Attacker
 from epsball.attacks.catalogue import parse_attack
 from epsball.attacks.searches.ascent import Ascent
-from epsball.core.batch import chunks
 from epsball.core.losses import Goal
-from epsball.core.rng import Rng
+from epsball.core.preprocessing import Preprocessing
 from epsball.core.threats import Threat
-from epsball.models.classifier import Classifier
+from epsball.data.dataset import from_tensors
+from epsball.evaluation.runner import AttackRun, Runner, shared_map
+from epsball.evaluation.samples import Samples
+from epsball.evaluation.settings import Settings
 from epsball.models.fast.model import FastModel
-from epsball.runtime.distributed import process_group
+from epsball.results.shards import ShardStore, ShardTable
 from epsball.runtime.messages import warn
 from epsball.training.images import ImageSet
-from epsball.training.step import perturbed
 
 FGSM = Ascent(steps=1, share=1)
 _MULTI_STEP = parse_attack("apgd(steps=10)")
@@ -41,29 +42,33 @@ class Epoch:
 
 def accuracy(fast_model: FastModel, images: ImageSet, search: Ascent | None, threat: Threat, seed: int) -> float:
     """Accuracy on the attacked images alone, so it can exceed clean accuracy and give label leaking away."""
-    classifier, right = fast_model.classifier, 0
-    for batch, labels, ids in _pools(images, classifier):
-        if search is not None:
-            batch = perturbed(fast_model, search, threat, batch, labels, Rng.seeded(seed, ids).of_images(batch))
-        right += int((classifier.predict(batch) == labels).sum())
-    return sum(process_group().gather(right)) / len(images)
+    runner = _runner(images, fast_model, seed)
+    labels = images.labels[images.rows]
+    if search is None:
+        return int((runner.classify_clean([fast_model.classifier])[0].most == labels).sum()) / len(images)
+    run = AttackRun(Attacker(fast_model, Attack(search), threat, seed), ShardTable())
+
+    def count_right(pool: Tensor) -> int:
+        result = runner.attack_and_score(run, pool, Goal(labels[pool]), [fast_model.classifier])
+        return int((result.predictions[0] == labels[pool]).sum())
+
+    return sum(shared_map(count_right, runner.pools())) / len(images)
 
 
 def clean_and_multi_step_accuracy(fast_model: FastModel, images: ImageSet, threat: Threat, seed: int) -> list[float]:
-    classifier, counts = fast_model.classifier, torch.zeros(2, dtype=torch.long)
-    attacker = Attacker(fast_model, _MULTI_STEP, threat, seed, white_box=True)
-    for batch, labels, ids in _pools(images, classifier):
-        right = classifier.predict(batch) == labels
-        outcome = attacker(batch[right], Goal(labels[right]), ids[right])
-        counts += torch.stack([right.sum(), (~outcome.solved).sum()]).cpu()
-    return [count / len(images) for count in torch.stack(process_group().gather(counts)).sum(0).tolist()]
+    runner = _runner(images, fast_model, seed)
+    labels = images.labels[images.rows]
+    is_right = runner.classify_clean([fast_model.classifier])[0].most == labels
+    run = AttackRun(Attacker(fast_model, _MULTI_STEP, threat, seed, white_box=True), ShardTable(), "a few solved")
+    pools = [pool[is_right[pool]] for pool in runner.pools()]
+    records = chain(*shared_map(lambda pool: runner.attack(run, pool, Goal(labels[pool])), pools))
+    return [int(is_right.sum()) / len(images), sum(not record["solved"] for record in records) / len(images)]
 
 
-def _pools(images: ImageSet, classifier: Classifier) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """This process's pixels, labels and ids, on the device."""
-    for rows in process_group().share(list(chunks(len(images), pool_size(classifier, len(images))))):
-        pixels, labels = images.take(rows)
-        yield classifier.place(pixels), labels.to(classifier.device), images.rows[rows].to(classifier.device)
+def _runner(images: ImageSet, fast_model: FastModel, seed: int) -> Runner:
+    """Nothing is stored, since the weights change with every epoch."""
+    data = replace(from_tensors(images.pixels), rows=images.rows.tolist())
+    return Runner(Samples(data, fast_model.classifier, Preprocessing(), None, None), Settings(seed), ShardStore())
 
 
 def epoch_to_keep(epochs: list[Epoch], adversarial: bool) -> int:

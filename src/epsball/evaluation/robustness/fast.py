@@ -20,55 +20,58 @@ _SAFETY = 2.0
 """A gap is given up when it is this many times what has been seen to close."""
 _CLOSE_CALL = 0.03
 """The share of its clean gap below which a pair is always tried."""
-_FIRST_WAVE, _CONTROLS = 48, 16
-_MOST_RESTARTS, _FRUITLESS_RESTARTS = 10, 2
+_ALWAYS_RANKED = 2
+_FIRST_WAVE = 48
+_CONTROLS = 16
+_MOST_RESTARTS = 10
+_FRUITLESS_RESTARTS = 2
 
 
-def gradient_stages(state: EvaluationState, threat: Threat) -> Tensor:
+def gradient_stages(state: EvaluationState, model: FastModel, threat: Threat) -> Tensor:
     """Returns the smallest gap that is left for each image."""
-    quick = state.quick(threat)
     state.begin("APGD-CE, 10 steps", threat)
-    untargeted = torch.full((len(state.samples),), torch.inf)
     survivors = state.survivors()
-    untargeted[survivors] = -state.attack(parse_attack("apgd(steps=10)"), quick, survivors)
+    untargeted_gaps = torch.full((len(state.labels),), torch.inf)
+    untargeted_gaps[survivors] = -state.attack(parse_attack("apgd(steps=10)"), model, survivors)
 
     state.begin("Rank the targets", threat)
-    gaps = _rank_targets(state, quick, untargeted)
-    pairs = _Pairs(state, state.gaps.clamp_min(1e-12), state.rivals, gaps)
-    anywhere = _Pairs(state, pairs.clean_gaps[:, :1], None, untargeted[:, None])
+    targeted = _Pairs(state, state.clean.rivals, _rank_targets(state, model, untargeted_gaps))
 
     state.begin("APGD-T", threat)
-    pairs.sweep(parse_attack("apgd-dlr"), quick)
+    targeted.sweep(parse_attack("apgd-dlr"), model)
+
     state.begin("APGD-CE", threat)
-    anywhere.gaps = torch.minimum(anywhere.gaps, pairs.gaps.amin(1, keepdim=True))
-    anywhere.sweep(parse_attack("apgd"), quick)
+    untargeted = _Pairs(state, None, torch.minimum(untargeted_gaps, targeted.gaps.amin(1))[:, None])
+    untargeted.sweep(parse_attack("apgd"), model)
 
     # On a rugged loss each restart breaks a few more. On a smooth one, few pairs are close enough to be retried.
-    stage, retry, fruitless = state.begin("Restarts on close calls", threat), parse_attack("apgd+margin"), 0
-    pairs.most_closed = max(pairs.most_closed or 0, anywhere.most_closed or 0)
+    stage = state.begin("Restarts on close calls", threat)
+    retry = parse_attack("apgd+margin")
+    targeted.most_closed = max(targeted.most_closed or 0, untargeted.most_closed or 0)
+    fruitless = 0
     for _ in range(_MOST_RESTARTS):
         found = stage.found
-        pairs.sweep(retry, quick, best_only=True)
+        targeted.sweep(retry, model, best_only=True)
         fruitless = 0 if stage.found > found else fruitless + 1
         if fruitless == _FRUITLESS_RESTARTS:
             break
+
     state.begin("Close calls in fp32", threat)
-    pairs.most_closed = None  # how much low precision has cost differs between models, so measure it afresh
-    pairs.sweep(retry, state.exact, best_only=True)
-    return torch.minimum(anywhere.gaps[:, 0], pairs.gaps.amin(1))
+    targeted.most_closed = None  # how much low precision has cost differs between models, so measure it afresh
+    targeted.sweep(retry, state.fast_model(threat, "fp32"), best_only=True)
+    return torch.minimum(untargeted.gaps[:, 0], targeted.gaps.amin(1))
 
 
-def _rank_targets(state: EvaluationState, quick: FastModel, untargeted: Tensor) -> Tensor:
+def _rank_targets(state: EvaluationState, model: FastModel, untargeted_gaps: Tensor) -> Tensor:
     """Gaps after a short attack on each rival in turn. A rival beyond the image's reach keeps an infinite gap."""
-    gaps = torch.full_like(state.gaps, torch.inf)
-    reach = state.gaps[:, 0] - untargeted
-    for rank in range(gaps.shape[1]):
-        clean_gaps = state.gaps[:, rank]
-        rows = (state.standing & ((clean_gaps <= state.gaps[:, 0] + _SAFETY * reach.abs()) | (rank < 2))).nonzero()[
-            :, 0
-        ]
-        attack = parse_attack("apgd(steps=10)+margin")
-        gaps[rows, rank] = -state.attack(attack, quick, rows, state.rivals[rows, rank])
+    attack = parse_attack("apgd(steps=10)+margin")
+    gaps = torch.full_like(state.clean.gaps, torch.inf)
+    nearest = state.clean.gaps[:, 0]
+    reach = nearest - untargeted_gaps
+    for rank, clean_gaps in enumerate(state.clean.gaps.T):
+        is_within_reach = (clean_gaps <= nearest + _SAFETY * reach.abs()) | (rank < _ALWAYS_RANKED)
+        rows = (state.robust & is_within_reach).nonzero()[:, 0]
+        gaps[rows, rank] = -state.attack(attack, model, rows, state.clean.rivals[rows, rank])
         reach[rows] = torch.maximum(reach[rows], (clean_gaps - gaps[:, rank])[rows])
     return gaps
 
@@ -78,7 +81,6 @@ class _Pairs:
     """Tensors are [images, rivals]. Without `rivals`, one column stands for an untargeted attack."""
 
     state: EvaluationState
-    clean_gaps: Tensor
     rivals: Tensor | None
     gaps: Tensor
     most_closed: float | None = None
@@ -88,23 +90,26 @@ class _Pairs:
     def limit(self) -> float:
         return torch.inf if self.most_closed is None else max(_SAFETY * self.most_closed, _CLOSE_CALL)
 
-    def sweep(self, attack: Attack, fast_model: FastModel, *, best_only: bool = False) -> None:
+    def sweep(self, attack: Attack, model: FastModel, *, best_only: bool = False) -> None:
         """Attacks pairs in waves, by the share of their image's clean gap that is left, and lowers their gaps."""
         state = self.state
-        shares = self.gaps / self.clean_gaps[:, :1]
+        clean_gaps = state.clean.gaps[:, 0].clamp_min(1e-12)
+        shares = self.gaps / clean_gaps[:, None]
         waiting = shares.isfinite()
         if best_only:
             waiting &= torch.arange(shares.shape[1]) == shares.argmin(1, keepdim=True)
         size = _FIRST_WAVE
-        while len(queue := (waiting & state.standing[:, None] & (shares <= self.limit)).nonzero()):
+        while len(queue := (waiting & state.robust[:, None] & (shares <= self.limit)).nonzero()):
             queue = queue[shares[queue[:, 0], queue[:, 1]].argsort(stable=True)]
             wave = queue[:size]
             if self.most_closed is None:  # pairs that look hopeless may only have been attacked badly, so try some
                 rest = queue[size:]
                 wave = torch.cat([wave, rest[state.shuffled(rest[:, 0], "controls")[:_CONTROLS]]])
             rows, ranks = wave.T
-            closest = state.attack(attack, fast_model, rows, None if self.rivals is None else self.rivals[rows, ranks])
-            left = torch.minimum(self.gaps[rows, ranks], (-closest).clamp_min(0))
-            closed = (self.gaps[rows, ranks] - left) / self.clean_gaps[rows, 0]
-            self.gaps[rows, ranks], waiting[rows, ranks] = left, False
-            self.most_closed, size = max(self.most_closed or 0, float(closed.max())), 4 * size
+            margins = state.attack(attack, model, rows, None if self.rivals is None else self.rivals[rows, ranks])
+            left = torch.minimum(self.gaps[rows, ranks], (-margins).clamp_min(0))
+            closed = (self.gaps[rows, ranks] - left) / clean_gaps[rows]
+            self.gaps[rows, ranks] = left
+            waiting[rows, ranks] = False
+            self.most_closed = max(self.most_closed or 0, float(closed.max()))
+            size *= 4

@@ -1,42 +1,55 @@
 """Robust accuracy over one or more budgets."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import pandas as pd
-import torch
 from torch import Tensor
 
 from epsball.attacks.attack import Attack
 from epsball.core.hashing import digest
-from epsball.core.stats import share, wilson
 from epsball.core.threats import Threat
 from epsball.data.dataset import Dataset
 from epsball.evaluation.gallery import Illustrator
-from epsball.evaluation.robustness.doubts import doubts, warn_of_no_answer
-from epsball.evaluation.robustness.state import STANDING, EvaluationState, Stage
+from epsball.evaluation.predictions import Predictions
+from epsball.evaluation.robustness.state import EvaluationState, Stage
 from epsball.evaluation.robustness.suites import SUITES
+from epsball.evaluation.robustness.summary import per_image_rows, robust_rates, summarise
+from epsball.evaluation.runner import Runner
 from epsball.evaluation.samples import Samples
 from epsball.evaluation.settings import Settings, provenance
+from epsball.evaluation.transfer.fitting import Fitter
 from epsball.models.model import Model
 from epsball.results.outputs import Example
 from epsball.results.shards import ShardStore
-from epsball.runtime.messages import require, some_of, unknown, warn
+from epsball.runtime.messages import require, unknown
 
-_SHOWN_IMAGES, _SHOWN_PER_STAGE = 6, 2
-_MOST_FLAT = 0.05
-"""The share of the robust images that may have had no gradient, before the figure is only a weak bound."""
+_SHOWN_IMAGES = 6
+_SHOWN_PER_STAGE = 2
 
 Keep = Callable[[Tensor, Tensor], None]
 """Receives positions, and the adversarial images found for them."""
 
 
+@dataclass
 class Robustness:
-    """Construction checks everything and classifies the clean images. `run` does the long work."""
+    """An evaluation whose inputs have been checked and whose clean images are classified. `run` does the long work."""
 
-    def __init__(
-        self,
+    runner: Runner
+    clean: Predictions
+    threats: list[Threat]
+    """In rising order."""
+    suite: str
+    attacks: Sequence[Attack]
+    """The user's, which join the suite's."""
+    illustrated: bool
+    examples: list[Example] = field(default_factory=list)
+
+    @classmethod
+    def prepare(
+        cls,
         model: Model,
         data: Dataset,
         threats: Sequence[Threat],
@@ -45,109 +58,64 @@ class Robustness:
         shards: ShardStore,
         illustrated: bool,
         attacks: Sequence[Attack] = (),
-    ) -> None:
+    ) -> "Robustness":
         if suite not in SUITES:
             raise unknown("suite", suite, SUITES)
         require(bool(threats), "Give at least one eps.")
-        require(threats[0].norm != "l0", "evaluate works with linf and l2. For l0, attack with jsma.")
-        self._threats, self._suite = sorted(set(threats), key=lambda threat: threat.eps), suite
-        self.samples = Samples.of(data, model, settings.device, settings.batch_size).remembering()
-        self._state = EvaluationState(self.samples, settings, shards, self._found)
-        self.inputs = digest(self._state.hashes, self.samples.labels)
-        """A hash of the pixels and labels."""
-        self.samples.check_accuracy(model.name, self._state.standing, settings)
-        self._illustrate = Illustrator(self.samples.classifier, self.samples.class_names) if illustrated else None
-        self._attacks = attacks
-        self._keep: Keep | None = None
-        self.examples: list[Example] = []
+        rising = sorted(set(threats), key=lambda threat: threat.eps)
+        samples = Samples.of(data, model, settings.device, settings.batch_size).remembering()
+        runner = Runner(samples, settings, shards)
+        has_suite = rising[0].norm != "l0"
+        require(has_suite, f"evaluate has no suite for {rising[0].norm}. Use attack, for l0 with jsma.")
+        for attack in attacks:  # a mistake should not wait for the suite
+            runner.attacker(samples.classifier, attack, rising[-1], white_box=True)
+        (clean,) = runner.classify_clean([samples.classifier])
+        samples.check_accuracy(model.name, clean.most == samples.labels_or(clean.most), settings)
+        return cls(runner, clean, rising, suite, attacks, illustrated)
 
     @property
+    def samples(self) -> Samples:
+        return self.runner.samples
+
+    @property
+    def inputs(self) -> str:
+        """A hash of the pixels and labels."""
+        return digest(self.runner.hashes, self.samples.labels)
+
     def behaviours(self) -> list[str]:
-        return [self._state.cache.identity(self.samples.classifier).behaviour(with_gradient=True)]
+        return [self.runner.cache.identity(self.samples.classifier).behaviour(with_gradient=True)]
 
     def run(self, keep: Keep | None = None) -> tuple[pd.DataFrame, dict[str, Any]]:
         """Budgets are tried in rising order on the survivors, so accuracy cannot rise with eps."""
-        state, count, self._keep = self._state, len(self.samples), keep
-        state.keeps_images = keep is not None
-        right, curve = state.standing.clone(), []
-        for threat in self._threats:
-            if threat.eps > 0 and state.standing.any():
-                SUITES[self._suite](state, threat)
-                for attack in self._attacks:
-                    state.begin(attack.name, threat)
-                    state.attack(attack, state.quick(threat), state.survivors())
-            curve.append({"eps": threat.eps, "eps_label": threat.label, **_rates(state.standing)})
-        self._warn_of_flat_gradients()
-        warn_of_no_answer(state.classifier.model.name, self.samples.names(state.unanswered.nonzero()[:, 0]))
-        names = self.samples.class_names
-        classes = [
-            {"class": label, "name": names[label] if names else str(label), "images": int(mine.sum())}
-            | {"clean_accuracy": float(right[mine].double().mean()), **_rates(state.standing[mine])}
-            for label in state.labels.unique().tolist()
-            for mine in [state.labels == label]
-        ]
-        strict = self._suite == "autoattack" and state.settings.precision == "auto"
-        return self._rows(), {
-            "images": count,
-            "labelled": self.samples.labels is not None,
-            "suite": self._suite,
-            "clean_accuracy": share(int(right.sum()), count),
-            "clean_interval": wilson(int(right.sum()), count),
-            **_rates(state.standing),
-            "no_answer": int(state.unanswered.sum()),
-            "doubts": doubts(state),
-            "curve": curve,
-            "classes": classes,
-            "stages": [asdict(stage) for stage in state.stages if stage.queries],
-            **provenance(self._threats[-1], state.settings, state.exact if strict else state.quick(self._threats[-1])),
-        }
+        labels = self.samples.labels_or(self.clean.most)
+        state = EvaluationState(self.runner, self.clean, labels, partial(self._found, keep), keep is not None)
+        suite = SUITES[self.suite]
+        curve = []
+        for threat in self.threats:
+            if threat.eps > 0 and state.robust.any():
+                suite.run(state, threat)
+                self._run_users_attacks(state, threat)
+            curve.append({"eps": threat.eps, "eps_label": threat.label, **robust_rates(state.robust)})
+        largest = self.threats[-1]
+        about = provenance(largest, self.runner.settings, suite.fast_model(state, largest))
+        return per_image_rows(state), summarise(state) | {"suite": self.suite, "curve": curve, **about}
 
-    def _found(self, positions: Tensor, adversarial: Tensor, stage: Stage) -> None:
-        if self._keep is not None:
-            self._keep(positions, adversarial)
-        if self._illustrate is None:
-            return
+    def _run_users_attacks(self, state: EvaluationState, threat: Threat) -> None:
+        fit = Fitter(self.samples, state.labels, (), self.runner.cache, self.runner.hashes)
+        for attack in self.attacks:
+            attacker = fit(self.runner.attacker(state.classifier, attack, threat, white_box=True), None)
+            state.begin(attacker.attack.name, threat)
+            state.attack(attacker.attack, attacker.fast_model)
+
+    def _found(self, keep: Keep | None, positions: Tensor, adversarial: Tensor, stage: Stage) -> None:
+        if keep is not None:
+            keep(positions, adversarial)
+        samples, classifier = self.samples, self.samples.classifier
         shown = sum(example.captions["attack"] == stage.name for example in self.examples)
-        room = min(_SHOWN_IMAGES - len(self.examples), _SHOWN_PER_STAGE - shown, len(positions))
-        for row in range(room):
-            label, classifier = int(self._state.labels[positions[row]]), self.samples.classifier
-            answers = (label, int(classifier.predict(adversarial[row : row + 1])))
-            captions = {
-                "image": self.samples.names(positions)[row],
-                "attack": stage.name,
-                "source": classifier.model.name,
-            }
-            clean = self.samples.images(positions[row : row + 1])[0]
-            self.examples.append(self._illustrate(clean, adversarial[row], label, answers, **captions))
-
-    def _warn_of_flat_gradients(self) -> None:
-        state = self._state
-        flat = (state.standing & ~state.had_gradient).nonzero()[:, 0]
-        if len(flat) and any(stage.gradients for stage in state.stages):
-            state.is_weak_bound |= len(flat) > _MOST_FLAT * int(state.standing.sum())
-            warn(
-                f"The gradient stayed zero for {len(flat)} images counted as robust, such as "
-                f"{some_of(self.samples.names(flat), 2)}. Only attacks without gradients could test them."
-            )
-
-    def _rows(self) -> pd.DataFrame:
-        state, everything = self._state, torch.arange(len(self.samples))
-        stages = [None if index == STANDING else state.stages[index] for index in state.broken_by.tolist()]
-        return pd.DataFrame(
-            {
-                "id": self.samples.ids(everything),
-                "image": self.samples.names(everything),
-                "label": state.labels,
-                "clean_prediction": state.clean_predictions,
-                "robust": state.standing,
-                "broken_by": [stage and stage.name for stage in stages],
-                "broken_at": pd.Series([stage and stage.eps for stage in stages], dtype=float),
-                "distance": state.distances,
-                "queries": state.queries,
-            }
-        )
-
-
-def _rates(robust: Tensor) -> dict[str, Any]:
-    hits = int(robust.sum())
-    return {"robust": hits, "robust_accuracy": share(hits, len(robust)), "interval": wilson(hits, len(robust))}
+        room = min(_SHOWN_IMAGES - len(self.examples), _SHOWN_PER_STAGE - shown) if self.illustrated else 0
+        for position, image in zip(positions[:room, None], adversarial, strict=False):
+            label = int(self.clean.most[position])
+            answers = (label, int(classifier.predict(image[None])))
+            captions = {"image": samples.names(position)[0], "attack": stage.name, "source": classifier.model.name}
+            illustrate = Illustrator(classifier, samples.class_names)
+            self.examples.append(illustrate(samples.images(position)[0], image, label, answers, **captions))

@@ -1,53 +1,68 @@
-"""The suites of attacks that `evaluate` runs."""
+"""The suites of attacks that `evaluate` runs. Each chooses its stages by what the model offers."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from epsball.attacks.catalogue import parse_attack
 from epsball.core.threats import Threat
-from epsball.evaluation.robustness import probe
 from epsball.evaluation.robustness.fast import gradient_stages
+from epsball.evaluation.robustness.probe import probe_without_gradients, warn_if_black_box_won
 from epsball.evaluation.robustness.state import EvaluationState
+from epsball.models.fast.model import FastModel
 from epsball.runtime.messages import note, warn
 
-Suite = Callable[[EvaluationState, Threat], None]
+
+@dataclass(frozen=True)
+class Suite:
+    with_gradients: Callable[[EvaluationState, FastModel, Threat], None]
+    precision: str | None = None
+    """What it runs in, unless the user asks for another."""
+
+    def fast_model(self, state: EvaluationState, threat: Threat) -> FastModel:
+        return state.fast_model(threat, self.precision if state.runner.settings.precision == "auto" else None)
+
+    def run(self, state: EvaluationState, threat: Threat) -> None:
+        model = self.fast_model(state, threat)
+        stages = self.with_gradients if model.capabilities.offers("gradients") else _black_box
+        stages(state, model, threat)
 
 
-def fast(state: EvaluationState, threat: Threat) -> None:
-    if not state.quick(threat).capabilities.offers("gradients"):
-        _without_gradients(state, threat)
-        return
-    gaps = gradient_stages(state, threat)
-    probe.without_gradients(state, threat, gaps)
+def _fast(state: EvaluationState, model: FastModel, threat: Threat) -> None:
+    gaps = gradient_stages(state, model, threat)
+    if not model.capabilities.random:  # Square would keep whichever square drew the luckiest noise
+        probe_without_gradients(state, threat, gaps)
 
 
-def autoattack(state: EvaluationState, threat: Threat) -> None:
-    """The standard suite of Croce and Hein (2020). It runs in fp32 unless another precision is asked for."""
-    fast_model = state.exact if state.settings.precision == "auto" else state.quick(threat)
-    if not fast_model.capabilities.offers("gradients"):
-        _without_gradients(state, threat)
-        return
-    stages = {"APGD-CE": "apgd-ce", "APGD-T": "apgd-t", "FAB-T": "fab"}
-    if state.classifier.capabilities.random:
+def _autoattack(state: EvaluationState, model: FastModel, threat: Threat) -> None:
+    """The standard suite of Croce and Hein (2020)."""
+    if model.capabilities.random:
         note("For a random model AutoAttack is its 'rand' version: APGD-CE and APGD-DLR on averaged gradients.")
-        stages = {"APGD-CE": "apgd-ce", "APGD-DLR": "apgd-dlr"}
-    for name, attack in stages.items():
-        state.begin(name, threat)
-        state.attack(parse_attack(attack), fast_model, state.survivors())
-    if not state.classifier.capabilities.random:
-        stage = state.begin("Square", threat)
-        state.attack(parse_attack("square"), state.exact, state.survivors())
-        probe.warn_if_black_box_won(state, stage.found)
+        _in_turn(state, model, threat, "APGD-CE", "APGD-DLR")
+        return
+    _in_turn(state, model, threat, "APGD-CE", "APGD-T", "FAB-T")
+    warn_if_black_box_won(state, _in_turn(state, state.fast_model(threat, "fp32"), threat, "Square"))
 
 
-def _without_gradients(state: EvaluationState, threat: Threat) -> None:
+def _black_box(state: EvaluationState, model: FastModel, threat: Threat) -> None:
     state.is_weak_bound = True
     warn(
-        f"{state.classifier.model.name} gives no gradients, so only attacks on its scores were run. They are weaker, "
-        "so its true robust accuracy may be much lower. If you can, evaluate a differentiable version."
+        f"{model.name} gives no gradients, so only attacks on its scores were run. They are weaker, so its true "
+        "robust accuracy may be much lower. If you can, evaluate a differentiable version."
     )
-    for name, attack in (("Square", "square"), ("NES", "nes")):
+    _in_turn(state, state.fast_model(threat, "fp32"), threat, "Square", "NES")
+
+
+def _in_turn(state: EvaluationState, model: FastModel, threat: Threat, *names: str) -> int:
+    """Runs each attack on the survivors of the last, and returns how many images they broke."""
+    before = int(state.robust.sum())
+    for name in names:
+        attack = parse_attack("fab" if name == "FAB-T" else name)
+        if obstacle := attack.obstacle(model, threat):
+            warn(f"{name} was left out of the suite. {obstacle}")
+            continue
         state.begin(name, threat)
-        state.attack(parse_attack(attack), state.exact, state.survivors())
+        state.attack(attack, model)
+    return before - int(state.robust.sum())
 
 
-SUITES: dict[str, Suite] = {"fast": fast, "autoattack": autoattack}
+SUITES = {"fast": Suite(_fast), "autoattack": Suite(_autoattack, "fp32")}

@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache, partial
-from itertools import cycle
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import product
 from typing import Any
 
 import pandas as pd
@@ -12,37 +12,31 @@ import torch
 from torch import Tensor
 
 from epsball.attacks.attack import Attack, describe
-from epsball.attacks.attacker import Attacker, pool_size, precision_for
 from epsball.attacks.edits.heads import Heads
-from epsball.attacks.searches.compositions import settled
-from epsball.core.batch import evenly_spread
+from epsball.core.batch import evenly_spread, select
 from epsball.core.hashing import digest
-from epsball.core.losses import NO_ANSWER, Goal
+from epsball.core.losses import Goal
 from epsball.core.threats import Threat
 from epsball.data.dataset import Dataset, whole_numbers
-from epsball.evaluation.cache import ResultCache
 from epsball.evaluation.gallery import Illustrator
-from epsball.evaluation.lines import Line, Made, Pool
-from epsball.evaluation.robustness.doubts import warn_of_no_answer
+from epsball.evaluation.predictions import Predictions
+from epsball.evaluation.runner import AttackRun, BatchResult, Runner, shared_map
 from epsball.evaluation.samples import Samples
 from epsball.evaluation.settings import Settings, provenance
 from epsball.evaluation.transfer.fitting import Fitter
-from epsball.evaluation.transfer.rates import CELL, NO_AIM, cell_rates, paired_differences
-from epsball.evaluation.verdicts import CleanPass, Judges
+from epsball.evaluation.transfer.rates import CELL, NO_AIM, cell_rates, paired_differences, warn_of_gaps
 from epsball.models.classifier import Classifier
 from epsball.models.diagnostics import diagnose, require_same_classes
-from epsball.models.fast.model import FastModel
-from epsball.models.fast.tuning import tune
 from epsball.models.model import Model
 from epsball.results.outputs import Example
 from epsball.results.shards import ShardStore
-from epsball.runtime.distributed import process_group
-from epsball.runtime.messages import require, some_of, unknown, warn
+from epsball.runtime.messages import option, require, some_of, unknown
 from epsball.runtime.progress import Advance, bar
 
-_SHOWN_IMAGES, _SHOWN_ATTACKS = 4, 4
-_COSTS = ["distance", "queries", "gradients", "seconds", "flat"]
-_COLUMNS = ["id", "image", *CELL, "label", "aim", "clean_prediction", "prediction", *_COSTS]
+_SHOWN_IMAGES = 4
+_SHOWN_ATTACKS = 4
+_COSTS = ["distance", "queries", "gradients", "seconds"]
+_COLUMNS = ["id", "image", *CELL, "label", "aim", "clean_prediction", "prediction", *_COSTS, "flat"]
 
 Sink = Callable[[Tensor, Tensor, Tensor], None]
 """Receives each pool's image ids, clean images and adversarial images."""
@@ -60,193 +54,210 @@ class TransferPlan:
     only_correct: bool = False
     white_box: bool = False
     quantize: bool = False
+    """Images are rounded to 8 bits, as a file holds them."""
     illustrated: bool = False
 
-
-class Transfer:
-    """Construction checks everything and classifies the clean images. `run` does the long work."""
-
-    def __init__(self, plan: TransferPlan, data: Dataset, settings: Settings, shards: ShardStore) -> None:
-        self._plan, self._settings = plan, settings
-        self._cache = cache = ResultCache(shards)
-        self._judges = Judges(cache, settings.seed)
-        require(bool(plan.sources and plan.targets and plan.attacks), "Give at least one source, target and attack.")
-        for kind, parts in (("source", plan.sources), ("target", plan.targets), ("attack", plan.attacks)):
+    def check(self) -> None:
+        for kind, parts in (("source", self.sources), ("target", self.targets), ("attack", self.attacks)):
+            require(bool(parts), "Give at least one source, target and attack.")
             twice = [name for name, count in Counter(part.name for part in parts).items() if count > 1]
             require(not twice, f"The {kind} {some_of(twice)} is given twice.")
-        if plan.quantize:
-            plan.threat.for_8_bits()
+        if self.quantize:
+            self.threat.for_8_bits()
+
+
+@dataclass(frozen=True, eq=False)
+class _SourceAttack:
+    """One row of the table."""
+
+    source: Model
+    asked: Attack
+    run: AttackRun
+    goal: Goal
+    """For all the samples."""
+
+
+@dataclass
+class Transfer:
+    """A job whose inputs have been checked and whose clean images are classified. `run` does the long work."""
+
+    plan: TransferPlan
+    runner: Runner
+    classifiers: dict[Model, Classifier]
+    clean: dict[Model, Predictions]
+    is_attacked: Tensor
+    source_attacks: list[_SourceAttack]
+    heads: list[Heads]
+    """Those in use for `tr`."""
+    examples: list[Example] = field(default_factory=list)
+
+    @classmethod
+    def prepare(cls, plan: TransferPlan, data: Dataset, settings: Settings, shards: ShardStore) -> "Transfer":
+        plan.check()
         first = plan.sources[0]
-        self._samples = replace(Samples.of(data, first, settings.device, settings.batch_size), in_levels=plan.quantize)
-        self._classifiers = {
-            model: self._samples.classifier if model is first else self._companion(model)
-            for model in dict.fromkeys([*plan.sources, *plan.targets])
-        }
-        require_same_classes(list(self._classifiers.values()), "Transfer")
-        self._pool = pool_size(self._samples.classifier, len(self._samples))
-        self._fast_models: dict[tuple[Model, str, bool], FastModel] = {}
-        attackers = [(source, self._attacker(source, attack)) for source in plan.sources for attack in plan.attacks]
-        clean = CleanPass.of(self._samples, list(self._classifiers.values()), self._judges, self._pool)
-        self._hashes = clean.hashes
-        self._clean, self._least_likely = (
-            {model: clean.answers[one][:, column] for model, one in self._classifiers.items()} for column in (0, 1)
+        samples = replace(Samples.of(data, first, settings.device, settings.batch_size), in_levels=plan.quantize)
+        runner = Runner(samples, settings, shards)
+        classifiers = _diagnose_all([*plan.sources, *plan.targets], samples.classifier, settings)
+        pairs = list(product(plan.sources, plan.attacks))
+        bind = partial(runner.attacker, threat=plan.threat, white_box=plan.white_box, quantize=plan.quantize)
+        attackers = [bind(classifiers[source], attack) for source, attack in pairs]
+
+        clean = dict(zip(classifiers, runner.classify_clean(list(classifiers.values())), strict=True))
+        labels = samples.labels_or(clean[first].most)
+        is_attacked = torch.ones_like(labels, dtype=torch.bool)
+        for model, predictions in clean.items():
+            samples.check_accuracy(model.name, predictions.most == labels, settings)
+            is_attacked &= (predictions.most == labels) | (not plan.only_correct)
+        require(
+            bool(is_attacked.any()) or not plan.only_correct,
+            f"There is no image that every model gets right. Leave out {option('only_correct')}.",
         )
-        self._labels = self._clean[first].clamp_min(0) if self._samples.labels is None else self._samples.labels
-        self._positions = self._positions_to_attack()
-        aims = {source: self._aims(source) for source in plan.sources}
-        self.inputs = digest(self._hashes, self._labels, self._positions, plan.aim is None or self._samples.targets)
-        """A hash of the pixels, the labels, and which images count."""
-        fit = Fitter(self._samples, self._labels, plan.heads, cache, self._hashes)
-        self._lines = [Line(source, fit(one, aims[source]), aims[source], cache) for source, one in attackers]
-        self.heads = list(fit.heads.values())
-        self.attacks = [line.attacker.attack for line in self._lines]
-        self.examples: list[Example] = []
-        self._examples: list[tuple[int, Example]] = []
+
+        fit = Fitter(samples, labels, plan.heads, runner.cache, runner.hashes)
+        source_attacks = []
+        for (source, asked), attacker in zip(pairs, attackers, strict=True):
+            goal = Goal(labels, _aims(plan.aim, samples, clean[source]))
+            fitted = fit(attacker, goal.targets)
+            run = AttackRun(fitted, runner.cache.table_for("adversarial", fitted))
+            source_attacks.append(_SourceAttack(source, asked, run, goal))
+        return cls(plan, runner, classifiers, clean, is_attacked, source_attacks, list(fit.heads.values()))
+
+    @property
+    def attacks(self) -> list[Attack]:
+        """As they run, with whatever was fitted for them."""
+        return [one.run.attacker.attack for one in self.source_attacks]
 
     @property
     def image_shape(self) -> torch.Size:
-        return self._samples.classifier.example.shape[1:]
+        return self.runner.samples.classifier.example.shape[1:]
 
     @property
+    def inputs(self) -> str:
+        """A hash of the pixels, the labels, and which images count."""
+        labels = self.source_attacks[0].goal.labels
+        table_targets = self.plan.aim is None or self.runner.samples.targets
+        return digest(self.runner.hashes, labels, self.is_attacked.nonzero()[:, 0], table_targets)
+
     def behaviours(self) -> list[str]:
-        models = [self._cache.identity(classifier).behaviour() for classifier in self._classifiers.values()]
-        return models + [
-            self._cache.identity(self._classifiers[source]).behaviour(with_gradient=True)
-            for source in self._plan.sources
-        ]
+        identities = {model: self.runner.cache.identity(one) for model, one in self.classifiers.items()}
+        of_sources = [identities[source].behaviour(with_gradient=True) for source in self.plan.sources]
+        return [identity.behaviour() for identity in identities.values()] + of_sources
 
     def run(self, sink: Sink | None = None) -> tuple[pd.DataFrame, dict[str, Any]]:
         """One row per image and cell, and the summary."""
-        parts, attacked = [], torch.zeros(len(self._samples), dtype=torch.bool).index_fill_(0, self._positions, True)
-        pools = [pool[attacked[pool]] for pool in self._samples.pools(self._pool) if attacked[pool].any()]
-        read = lru_cache(1)(lambda index: self._samples.images(pools[index]))
-        tasks = [(index, line) for index in range(len(pools)) for line in self._lines]
-        with bar("Attacking", len(self._positions) * len(self._lines)) as advance:
-            for order, (index, line) in process_group().share(list(enumerate(tasks))):
-                rows = self._run_line(line, pools[index], partial(read, index), advance, sink)
-                parts.append((order, rows))
-        shares = process_group().gather((parts, self._examples))
-        ordered = sorted((part for share in shares for part in share[0]), key=lambda part: part[0])
-        self.examples = [one for _, one in sorted((e for share in shares for e in share[1]), key=lambda pair: pair[0])]
-        rows = (
-            pd.concat([part[1] for part in ordered], ignore_index=True) if ordered else pd.DataFrame(columns=_COLUMNS)
-        )
-        for (source, attack), flat in rows[rows.pop("flat").astype(bool)].groupby(["source", "attack"], sort=False):
-            warn(
-                f"The gradient of {source} stayed zero for {flat.id.nunique()} images, such as "
-                f"{some_of(flat.image.unique(), 2)}, so {attack} could not attack them. Try square."
-            )
-        for target, mine in rows.groupby("target", sort=False):
-            unanswered = (mine.prediction == NO_ANSWER) | (mine.clean_prediction == NO_ANSWER)
-            warn_of_no_answer(target, mine.image[unanswered].unique().tolist())
+        pools = [pool[self.is_attacked[pool]] for pool in self.runner.pools() if self.is_attacked[pool].any()]
+        shown = [self.source_attacks[at] for at in evenly_spread(len(self.source_attacks), _SHOWN_ATTACKS).tolist()]
+        with bar("Attacking", int(self.is_attacked.sum()) * len(self.source_attacks)) as advance:
+
+            def work(task: tuple[Tensor, _SourceAttack]) -> tuple[pd.DataFrame, list[Example]]:
+                positions, one = task
+                result, tables = self._attack_pool(one, positions, advance)
+                if sink is not None:
+                    sink(self.runner.samples.ids(positions), self.runner.clean_images(positions), result.images())
+                is_shown = self.plan.illustrated and positions is pools[0] and one in shown
+                return pd.concat(tables), self._illustrate(one, positions, result, tables) if is_shown else []
+
+            done = shared_map(work, list(product(pools, self.source_attacks)))
+        self.examples = [example for _, examples in done for example in examples]
+        rows = pd.concat([table for table, _ in done] or [pd.DataFrame(columns=_COLUMNS)], ignore_index=True)
+        warn_of_gaps(rows, rows.pop("flat").astype(bool))
         return rows, self._summary(rows)
 
-    def _companion(self, model: Model) -> Classifier:
-        first = self._samples.classifier
-        settings = self._settings
-        return diagnose(model, first.examples, settings.device, settings.batch_size, classes=first.classes)
-
-    def _attacker(self, source: Model, attack: Attack) -> Attacker:
-        plan, example = self._plan, self._samples.classifier.example
-        precision = precision_for(self._settings.precision, plan.threat, example, attack.search.needs_exact_scores)
-        key = (source, precision, attack.search.needs_gradients)
-        if key not in self._fast_models:
-            self._fast_models[key] = tune(self._classifiers[source], *key[1:])
-        fast_model = self._fast_models[key]
-        attack = settled(attack, fast_model, plan.threat)
-        attacker = Attacker(fast_model, attack, plan.threat, self._settings.seed, plan.white_box, plan.quantize)
-        attacker.check()
-        return attacker
-
-    def _positions_to_attack(self) -> Tensor:
-        right = {model: predictions == self._labels for model, predictions in self._clean.items()}
-        for model, hits in right.items():
-            self._samples.check_accuracy(model.name, hits, self._settings)
-        if not self._plan.only_correct:
-            return torch.arange(len(self._samples))
-        positions = torch.stack(list(right.values())).all(0).nonzero()[:, 0]
-        require(len(positions) > 0, "There is no image that every model gets right. Leave out --only-correct.")
-        return positions
-
-    def _aims(self, source: Model) -> Tensor | None:
-        aim, samples = self._plan.aim, self._samples
-        if isinstance(aim, str):
-            if aim not in ("least-likely", "table"):
-                raise unknown("aim", aim, ["least-likely", "table", "a class number"])
-            return samples.table_targets() if aim == "table" else self._least_likely[source]
-        if aim is None:
-            return None
-        given = whole_numbers([aim] * len(samples) if isinstance(aim, int) else aim, len(samples), "targets")
-        aims, classes = torch.tensor(given, dtype=torch.long), samples.classifier.classes
-        outside = ((aims < 0) | (aims >= classes)).nonzero()[:, 0]
-        require(
-            len(outside) == 0, f"The targets of images {some_of(samples.names(outside))} are not 0 to {classes - 1}."
-        )
-        return aims
-
-    def _run_line(
-        self, line: Line, positions: Tensor, clean: Callable[[], Tensor], advance: Advance, sink: Sink | None
-    ) -> pd.DataFrame:
-        plan, ids, labels = self._plan, self._samples.ids(positions), self._labels[positions]
-        aims = None if line.aims is None else line.aims[positions]
-        made = Made(
-            line, Pool(ids, [self._hashes[at] for at in positions.tolist()], Goal(labels, aims), clean), advance
-        )
-        judges, hashes = [self._classifiers[target] for target in plan.targets], [row["hash"] for row in made.rows]
-        answers = self._judges(judges, "adversarial", hashes, lambda: made.images, int(ids[0]))
-        common = {"id": ids, "image": self._samples.names(positions), "label": labels}
-        common |= {"source": line.source.name, "attack": line.attacker.attack.name}
-        common |= {"aim": NO_AIM if aims is None else aims} | {
-            name: [row[name] for row in made.rows] for name in _COSTS
+    def _attack_pool(
+        self, one: _SourceAttack, positions: Tensor, advance: Advance
+    ) -> tuple[BatchResult, list[pd.DataFrame]]:
+        """The result, and its rows for each target."""
+        samples = self.runner.samples
+        goal = select(one.goal, positions)
+        aims = NO_AIM if goal.targets is None else goal.targets
+        targets = [self.classifiers[target] for target in self.plan.targets]
+        result = self.runner.attack_and_score(one.run, positions, goal, targets, advance)
+        common = {
+            "id": samples.ids(positions),
+            "image": samples.names(positions),
+            "source": one.source.name,
+            "attack": one.run.attacker.attack.name,
+            "label": goal.labels,
+            "aim": aims,
+            "flat": [row["gradients"] > 0 and not (row["had_gradient"] or row["solved"]) for row in result.records],
+            **{name: [record[name] for record in result.records] for name in _COSTS},
         }
-        parts = []
-        for target, answer in zip(plan.targets, answers, strict=True):
-            before, after = self._clean[target][positions], answer[:, 0]
-            # An image that was wrong to begin with must not be "fixed" by its own model's attack.
-            fixed = (before != labels) & (after == labels) & (labels != common["aim"]) & plan.white_box
-            verdicts = {"target": target.name, "clean_prediction": before, "prediction": after.where(~fixed, before)}
-            parts.append(pd.DataFrame(common | verdicts, columns=_COLUMNS))
-            if fixed.any():
-                made.images[fixed], parts[-1].loc[fixed.numpy(), "distance"] = clean()[fixed], 0
-        if sink is not None:
-            sink(ids, clean(), made.images)
-        shown = [self._lines[index] for index in evenly_spread(len(self._lines), _SHOWN_ATTACKS).tolist()]
-        if plan.illustrated and positions[0] == self._positions[0] and line in shown:
-            self._illustrate(line, clean(), made.images, parts)
-        return pd.concat(parts)
+        tables = []
+        for target, after in zip(self.plan.targets, result.predictions, strict=True):
+            before = self.clean[target].most[positions]
+            # An image that was wrong to begin with must not be put right by its own model's attack.
+            is_mended = (before != goal.labels) & (after == goal.labels) & (goal.labels != aims) & self.plan.white_box
+            verdicts = {"target": target.name, "clean_prediction": before, "prediction": before.where(is_mended, after)}
+            tables.append(pd.DataFrame(common | verdicts, columns=_COLUMNS))
+            if is_mended.any():
+                result.images()[is_mended] = self.runner.clean_images(positions)[is_mended]
+                tables[-1].loc[is_mended.numpy(), "distance"] = 0
+        return result, tables
 
-    def _illustrate(self, line: Line, clean: Tensor, images: Tensor, parts: list[pd.DataFrame]) -> None:
+    def _illustrate(
+        self, one: _SourceAttack, positions: Tensor, result: BatchResult, tables: list[pd.DataFrame]
+    ) -> list[Example]:
         """The first images that a target gets right, whatever the attack did to them."""
-        at = next((index for index, target in enumerate(self._plan.targets) if target is not line.source), 0)
-        illustrate, rows = Illustrator(self._classifiers[self._plan.targets[at]], self._samples.class_names), parts[at]
-        for row in rows[rows.clean_prediction == rows.label].head(_SHOWN_IMAGES).itertuples():
-            answers = (row.clean_prediction, row.prediction)
-            captions = {"image": row.image, "attack": row.attack, "source": row.source}
-            example = illustrate(clean[row.Index].to(images), images[row.Index], row.label, answers, **captions)
-            self._examples.append((self._lines.index(line), example))
+        at = next((index for index, target in enumerate(self.plan.targets) if target is not one.source), 0)
+        illustrate = Illustrator(self.classifiers[self.plan.targets[at]], self.runner.samples.class_names)
+        adversarial = result.images()
+        clean = self.runner.clean_images(positions).to(adversarial)
+        return [
+            illustrate(
+                clean[row.Index],
+                adversarial[row.Index],
+                row.label,
+                (row.clean_prediction, row.prediction),
+                image=row.image,
+                attack=row.attack,
+                source=row.source,
+            )
+            for row in tables[at][tables[at].clean_prediction == tables[at].label].head(_SHOWN_IMAGES).itertuples()
+        ]
 
     def _summary(self, rows: pd.DataFrame) -> dict[str, Any]:
         groups = dict(list(rows.groupby(CELL, sort=False)))
         cells = []
-        for line, asked in zip(self._lines, cycle(self._plan.attacks)):
-            for target in self._plan.targets:
-                key = (line.source.name, line.attacker.attack.name, target.name)
-                group = groups.get(key, rows)
-                cost = {
-                    "seconds": round(float(group.seconds.sum()), 3),
-                    "passes": float(group.queries.mean()) if len(group) else 0,
-                }
-                about = {"asked": asked.name, "white_box": _is_part_of(target, line.source)}
-                cells.append(dict(zip(CELL, key, strict=True)) | cell_rates(group) | about | cost)
+        for one, target in product(self.source_attacks, self.plan.targets):
+            names = {"source": one.source.name, "attack": one.run.attacker.attack.name, "target": target.name}
+            about = {"asked": one.asked.name, "white_box": _is_part_of(target, one.source)}
+            cells.append(names | about | cell_rates(groups.get(tuple(names.values()), rows)))
         return {
-            "images": len(self._positions),
-            "images_read": len(self._samples),
-            "labelled": self._samples.labels is not None,
+            "images": int(self.is_attacked.sum()),
+            "images_read": len(self.is_attacked),
+            "labelled": self.runner.samples.labels is not None,
             "cells": cells,
             "differences": paired_differences(rows),
-            "attacks": [{"source": line.source.name} | describe(line.attacker.attack) for line in self._lines],
-            **provenance(self._plan.threat, self._settings, self._lines[0].attacker.fast_model),
+            "attacks": [{"source": one.source.name} | describe(one.run.attacker.attack) for one in self.source_attacks],
+            **provenance(self.plan.threat, self.runner.settings, self.source_attacks[0].run.attacker.fast_model),
         }
+
+
+def _diagnose_all(models: Sequence[Model], first: Classifier, settings: Settings) -> dict[Model, Classifier]:
+    classifiers = {first.model: first}
+    for model in models:
+        if model not in classifiers:
+            classifiers[model] = diagnose(
+                model, first.examples, settings.device, settings.batch_size, classes=first.classes
+            )
+    require_same_classes(list(classifiers.values()), "Transfer")
+    return classifiers
+
+
+def _aims(aim: Any, samples: Samples, clean: Predictions) -> Tensor | None:
+    """The class that each image is to be taken for."""
+    if aim is None:
+        return None
+    if isinstance(aim, str):
+        if aim not in ("least-likely", "table"):
+            raise unknown("aim", aim, ["least-likely", "table", "a class number"])
+        return samples.table_targets() if aim == "table" else clean.least
+    given = [aim] * len(samples) if isinstance(aim, int) else aim
+    aims = torch.tensor(whole_numbers(given, len(samples), "targets"), dtype=torch.long)
+    classes = samples.classifier.classes
+    outside = ((aims < 0) | (aims >= classes)).nonzero()[:, 0]
+    require(len(outside) == 0, f"The targets of images {some_of(samples.names(outside))} are not 0 to {classes - 1}.")
+    return aims
 
 
 def _is_part_of(target: Model, source: Model) -> bool:

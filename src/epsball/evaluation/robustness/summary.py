@@ -1,0 +1,104 @@
+"""An evaluation's figures, and the reasons not to take them at face value."""
+
+from dataclasses import asdict
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from epsball.core.stats import chance_of_at_least, share, wilson
+from epsball.evaluation.predictions import warn_of_no_answer
+from epsball.evaluation.robustness.state import UNBROKEN, EvaluationState
+from epsball.runtime.messages import some_of, warn
+
+_LEAST_KAPPA = 0.1
+_MOST_FLAT = 0.05
+"""The share of the robust images that may have had no gradient, before the figure is only a weak bound."""
+
+
+def summarise(state: EvaluationState) -> dict[str, Any]:
+    samples = state.runner.samples
+    is_right = state.clean.most == state.labels
+    _warn_of_flat_gradients(state)
+    warn_of_no_answer(state.classifier.model.name, samples.names(state.unanswered.nonzero()[:, 0]))
+    return {
+        "images": len(samples),
+        "labelled": samples.labels is not None,
+        "clean_accuracy": share(int(is_right.sum()), len(samples)),
+        "clean_interval": wilson(int(is_right.sum()), len(samples)),
+        **robust_rates(state.robust),
+        "no_answer": int(state.unanswered.sum()),
+        "doubts": _doubts(state),
+        "classes": [_class_rates(state, label) for label in state.labels.unique().tolist()],
+        "stages": [asdict(stage) for stage in state.stages if stage.queries or stage.found],
+    }
+
+
+def robust_rates(robust: Tensor) -> dict[str, Any]:
+    hits = int(robust.sum())
+    return {"robust": hits, "robust_accuracy": share(hits, len(robust)), "interval": wilson(hits, len(robust))}
+
+
+def per_image_rows(state: EvaluationState) -> pd.DataFrame:
+    everything = torch.arange(len(state.labels))
+    stages = [None if index == UNBROKEN else state.stages[index] for index in state.broken_by.tolist()]
+    return pd.DataFrame(
+        {
+            "id": state.runner.samples.ids(everything),
+            "image": state.runner.samples.names(everything),
+            "label": state.labels,
+            "clean_prediction": state.clean.most,
+            "robust": state.robust,
+            "broken_by": [stage and stage.name for stage in stages],
+            "broken_at": pd.Series([stage and stage.eps for stage in stages], dtype=float),
+            "distance": state.distances,
+            "queries": state.queries,
+        }
+    )
+
+
+def _class_rates(state: EvaluationState, label: int) -> dict[str, Any]:
+    names = state.runner.samples.class_names
+    members = state.labels == label
+    return {
+        "class": label,
+        "name": names[label] if names else str(label),
+        "images": int(members.sum()),
+        "clean_accuracy": float((state.clean.most[members] == label).double().mean()),
+        **robust_rates(state.robust[members]),
+    }
+
+
+def _warn_of_flat_gradients(state: EvaluationState) -> None:
+    flat = (state.robust & ~state.had_gradient).nonzero()[:, 0]
+    if len(flat) and any(stage.gradients for stage in state.stages):
+        state.is_weak_bound |= len(flat) > _MOST_FLAT * int(state.robust.sum())
+        warn(
+            f"The gradient stayed zero for {len(flat)} images counted as robust, such as "
+            f"{some_of(state.runner.samples.names(flat), 2)}. Only attacks without gradients could test them."
+        )
+
+
+def _doubts(state: EvaluationState) -> list[str]:
+    """Why the robust accuracy does not show that the model is robust."""
+    doubts = []
+    if state.runner.samples.labels is None:
+        doubts.append("There were no true labels, so the figure is only agreement with clean predictions.")
+    elif _ignores_the_image(state.clean.most, state.labels):
+        doubts.append("The model is right no more often than if it gave the same answers without seeing the images.")
+    if state.is_weak_bound:
+        doubts.append("The model's gradients are missing or misleading, so the figure is only a weak upper bound.")
+    return doubts
+
+
+def _ignores_the_image(predicted: Tensor, labels: Tensor) -> bool:
+    """By Cohen's kappa. On unbalanced data, always giving the commonest class is accurate and perfectly robust."""
+    classes, counts = labels.unique(return_counts=True)
+    if len(classes) < 2:
+        return False
+    right = int((predicted == labels).sum())
+    times_answered = torch.stack([(predicted == label).sum() for label in classes])
+    by_chance = int(times_answered @ counts) / len(labels) ** 2
+    kappa = (right / len(labels) - by_chance) / (1 - by_chance)
+    return kappa < _LEAST_KAPPA and chance_of_at_least(right, len(labels), by_chance) > 0.01
