@@ -33,3 +33,11 @@ def cli(capsys):
         return stop.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def short_suites():
+    import toys
+
+    with toys.short_suites():
+        yield

@@ -22,6 +22,7 @@ def blocks(page, language):
     return re.findall(rf'```{language}(?: title="(.+?)")?\n(.*?)```', page.read_text(), re.DOTALL)
 
 
+@pytest.mark.usefixtures("short_suites")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_python_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

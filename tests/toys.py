@@ -1,5 +1,8 @@
 """Small seeded models and images. The command-line tests load this file as a user's own."""
 
+from contextlib import contextmanager
+from unittest import mock
+
 import numpy as np
 import torch
 from PIL import Image
@@ -11,6 +14,7 @@ from torch import nn
 
 import epsball as eb
 from epsball.attacks.objective import Memory
+from epsball.evaluation.robustness import probe, suites
 
 
 def randomised(model, seed=0):
@@ -128,6 +132,18 @@ def problem(model, count=8, shape=(3, 16, 16)):
 def save(image, path, kind="png"):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray((image * 255).round().byte().permute(1, 2, 0).numpy()).save(path, kind)
+
+
+@contextmanager
+def short_suites(square_steps=200):
+    """The suites' attacks that take thousands of passes, cut short."""
+    short = {"square": f"square(steps={square_steps})", "nes": "nes(steps=10)", "fab": "fab(steps=5)"}
+
+    def parse(name):
+        return eb.parse_attack(short.get(name.lower(), name))
+
+    with mock.patch.object(suites, "parse_attack", parse), mock.patch.object(probe, "parse_attack", parse):
+        yield
 
 
 def untrained():

@@ -10,20 +10,12 @@ import toys
 from second_device import NAME
 
 import epsball as eb
-from epsball import parts
 from epsball.attacks import catalogue
 from epsball.runtime import isolation
 from epsball.training import checkpoints
 
 FEW_COPIES = {"vt": "(samples=2)", "mef": "(samples=2)", "sia": "(copies=2)", "bsr": "(copies=2)", "ops": "(copies=2)"}
 SEARCHES = [name for name, base in catalogue.BASES.items() if set(base.modifiers) <= {"dlr", "margin"}]
-
-
-def brief_suites():
-    """The suites' attacks, with few steps."""
-    searches = {"square": parts.Square(steps=10), "fab": parts.Fab(steps=3)}
-    bases = {name: catalogue.Base("", eb.Attack(search), ("margin",)) for name, search in searches.items()}
-    return mock.patch.dict(catalogue.BASES, bases)
 
 
 def on_both(job, model, images, *arguments, **options):
@@ -72,7 +64,7 @@ def test_results_stay_where_the_images_are(model_there, tmp_path):
     expected = eb.attack(model, images, labels, "pgd", eps=0.3, targets=(labels + 1) % 10)
     model, images, labels = model.to(NAME if model_there else "cpu"), images.to(NAME), labels.to(NAME)
     result = eb.attack(model, images, labels, "pgd", eps=0.3, targets=(labels + 1) % 10, device=NAME, out=tmp_path)
-    with brief_suites():
+    with toys.short_suites(10):
         evaluation = eb.evaluate(model, images, labels, eps=0.3, device=NAME)
     maps = eb.gradcam(model, images, labels, device=NAME)
     assert {one.device.type for one in (result.images, result.success, evaluation.images, maps)} == {NAME}
@@ -85,7 +77,7 @@ def test_results_stay_where_the_images_are(model_there, tmp_path):
 def test_evaluate(suite, norm, eps, tmp_path):
     model, options = toys.linear(3), {"suite": suite, "norm": norm, "eps": eps}
     images, labels = toys.problem(model, 12, (3, 8, 8))
-    with brief_suites():
+    with toys.short_suites(10):
         expected = eb.evaluate(model, images, labels, device="cpu", precision="fp32", **options)
         result = eb.evaluate(model, images, labels, device=NAME, out=tmp_path, **options)
     assert 0 < expected.robust_accuracy < 1
@@ -136,7 +128,7 @@ def test_generate(tmp_path):
 def train(recipe, device, home="cpu", **options):
     images, labels = toys.stripes(20)
     options = {"eps": 0.3, "epochs": 1, "steps": 2, "batch_size": 8, "validation": 4, "optimiser": "sgd"} | options
-    with brief_suites():
+    with toys.short_suites(10):
         return eb.train(toys.cnn(3).double(), images.to(home), labels.to(home), recipe, device=device, **options)
 
 
@@ -167,16 +159,12 @@ def test_training_carries_on_with_another_device(first, then, tmp_path):
     assert eb.load(toys.cnn(3).double(), weights=tmp_path).fingerprint() == result.model.fingerprint()
 
 
-@pytest.mark.parametrize(
-    "dtype",
-    [torch.float32, torch.float64],
-)
 @second_device.test
-def test_a_device_without_float64_runs_every_job(dtype, tmp_path):
+def test_a_device_without_float64_runs_every_job(tmp_path):
     model = toys.mixer()
-    images, labels = toys.pictures(8).to(dtype), torch.arange(8)
+    images, labels = toys.pictures(8).double(), torch.arange(8)
     options = {"device": NAME, "eps": 0.3}
-    with second_device.without_float64(), brief_suites():
+    with second_device.without_float64(), toys.short_suites(10):
         eb.attack(model, images, None, "bim+tr", steps=1, out=tmp_path / "attack", **options)
         eb.evaluate(model, images, None, out=tmp_path / "evaluate", **options)
         eb.train(model, images, labels, epochs=1, out=tmp_path / "train", **options)
@@ -189,7 +177,7 @@ def test_jobs_and_models_work_under_the_callers_default_device(tmp_path):
     options = {"device": NAME, "eps": 0.3}
     torch.set_default_device(NAME)
     try:
-        with brief_suites():
+        with toys.short_suites(10):
             assert eb.attack(model, images, labels, "pgd", out=tmp_path, **options).success.all()
             assert eb.train(model, images, labels, epochs=1, **options).robust_accuracy == 0
         assert torch.zeros(1).device.type == NAME

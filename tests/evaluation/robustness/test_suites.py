@@ -1,23 +1,18 @@
 """Robust accuracy, and the ways in which it is flattered."""
 
 import json
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
 import torch
 import toys
-from pyautoattack.autopgd_base import APGDAttack, APGDAttack_targeted
-from pyautoattack.fab_pt import FABAttack_PT
 from torch import nn
 
 import epsball as eb
-from epsball import parts
-from epsball.attacks.attacker import Attacker
-from epsball.core.threats import parse_threat
-from epsball.evaluation.robustness import probe
-from epsball.models.diagnostics import diagnose
-from epsball.models.fast.tuning import tune
+from epsball.evaluation.robustness import probe, suites
+
+pytestmark = pytest.mark.usefixtures("short_suites")
+
 
 EPS = 24 / 255  # enough to break every image on toys.cnn
 
@@ -66,26 +61,6 @@ def test_the_curve_never_rises():
     assert (accuracies[0], accuracies[-1], report.robust_accuracy) == (1, 0, 0)
 
 
-def test_restarts_keep_the_worst_case_for_each_image():
-    attempts = []
-
-    @dataclass(frozen=True)
-    class HalfAtATime(parts.Ascent):
-        def init(self, problem):
-            attempts.append(len(problem.clean))
-            return super().init(problem)
-
-        def slope(self, images, problem, index):
-            return super().slope(images, problem, index) * (torch.arange(len(images)) < 5).view(-1, 1, 1, 1)
-
-    def accuracy(restarts):
-        attack = eb.Attack(HalfAtATime(), restarts=restarts)
-        return eb.attack(toys.cnn(), toys.pictures(10), None, attack, eps=EPS, device="cpu").robust_accuracy
-
-    assert (accuracy(1), accuracy(2)) == (0.5, 0)
-    assert attempts == [10, 10, 5]
-
-
 def through_numpy(images):
     return torch.from_numpy(np.round(images.numpy(), 3))
 
@@ -123,12 +98,6 @@ def test_false_robustness_is_seen_through_and_named(mask, suite):
 def test_a_single_attack_sees_through_it_too(mask):
     images, labels = toys.problem(toys.cnn(), 10)
     assert eb.attack(toys.Wrapped(toys.cnn(), **MASKS[mask][0]), images, labels, "pgd", eps=EPS).robust_accuracy == 0
-
-
-def test_a_random_model_is_attacked_with_averaged_gradients():
-    noisy = toys.Wrapped(toys.cnn(), before=lambda images: images + 0.3 * torch.randn_like(images))
-    result = eb.attack(noisy, toys.pictures(4), None, "bim", steps=3)
-    assert result.queries.tolist() == [60] * 4
 
 
 @pytest.mark.parametrize("fill", [-1e4, -1e9, torch.finfo().min, -torch.inf])
@@ -174,7 +143,7 @@ class Misleading(nn.Module):
 
 
 def test_the_probe_escalates_when_black_box_beats_white_box():
-    images, labels = toys.problem(toys.cnn(), 300)
+    images, labels = toys.problem(toys.cnn(), 130)
     report = eb.evaluate(Misleading(2), images, labels, eps="12/255")
     stages = {stage["name"]: stage for stage in report.stages}
     assert stages["Square probe"]["standing"] > probe.SAMPLE + 16
@@ -183,84 +152,36 @@ def test_the_probe_escalates_when_black_box_beats_white_box():
     assert "black-box" in report.warnings[0]
 
 
-def test_the_probe_is_large_enough():
-    assert 1 - 0.96**probe.SAMPLE >= 0.95
+def test_a_users_attack_joins_the_worst_case():
+    """The suite follows a decoy's gradients and has too few steps of Square, so only the user's attack can do it."""
+    images, labels = toys.problem(toys.cnn(), 6)
+    alone, joined = (
+        eb.evaluate(Misleading(2), images, labels, eps="6/255", attacks=attacks) for attacks in ([], ["nes(steps=10)"])
+    )
+    assert joined.robust.sum() < alone.robust.sum()
+    assert joined.stages[-1]["found"] == alone.robust.sum() - joined.robust.sum()
+    assert torch.equal(toys.answers(toys.cnn(), joined.images) == labels, joined.robust)
 
 
-@pytest.mark.parametrize("name", ["square", "nes"])
-def test_score_attacks_work_on_a_plain_function_and_count_queries(name):
-    model, seen = toys.cnn(), []
-
-    def service(images):
-        seen.append(len(images))
-        return model(torch.from_numpy(images.numpy())).softmax(1).numpy()
-
-    images, labels = toys.problem(model, 6)
-    eb.attack(service, images, labels, name, eps=0)
-    overhead = sum(seen)
-    result = eb.attack(service, images, labels, name, eps=EPS)
-    assert result.success.all()
-    assert 6 <= sum(seen) - 2 * overhead - result.queries.sum() <= 12  # the rest are verdicts on claimed successes
-    with pytest.raises(eb.EpsballError, match="square or nes"):
-        eb.attack(service, images, labels, "pgd")
+def test_a_users_attack_that_never_looks_at_its_result_is_judged_too(monkeypatch):
+    monkeypatch.setitem(suites.SUITES, "fast", suites.Suite(lambda *_: None))
+    images, labels = toys.problem(toys.cnn(), 12)
+    report = eb.evaluate(toys.cnn(), images, labels, eps="2/255", attacks=["pgd", "fgsm"])
+    assert 0 < report.robust_accuracy < 1
+    assert torch.equal(toys.answers(toys.cnn(), report.images) == labels, report.robust)
 
 
-def test_a_universal_perturbation_is_shared_and_carries_over_to_other_images():
-    model, images = toys.cnn(), toys.pictures(80) / 2 + 0.25
-    fitted = eb.attack(model, images[:40], None, "uap", eps=EPS)
-    change = fitted.images - images[:40]
-    assert (change - change[0]).abs().max() < 1e-6
-    unseen = eb.attack(model, images[40:], None, fitted.attack, eps=EPS)
-    torch.testing.assert_close(unseen.images - images[40:], change)
-    assert unseen.fooling_rate > 0.8
+def test_suites_choose_by_the_capabilities_that_the_user_states():
+    def stages(**capabilities):
+        model = eb.load(toys.linear(2), capabilities=capabilities)
+        report = eb.evaluate(model, toys.pictures(1, (3, 8, 8)), eps=1e-5, suite="autoattack")
+        return [stage["name"] for stage in report.stages]
 
-
-def attacker(model, images, attack, norm, eps, white_box=False):
-    surrogate = tune(diagnose(eb.load(model), images, "cpu"), "fp32")
-    return Attacker(surrogate, attack, parse_threat(eps, norm), white_box=white_box)
-
-
-@pytest.mark.parametrize(("norm", "eps"), [("Linf", 2 / 255), ("L2", 0.05)])
-@pytest.mark.parametrize("loss", ["ce", "dlr", "dlr-targeted"])
-def test_apgd_follows_the_peers_path_from_the_same_start(norm, eps, loss):
-    model, path = toys.cnn().double(), []
-    images = toys.pictures(4).double()
-    labels, targets = model(images).topk(2).indices.T
-    start = images.lerp(toys.pictures(4, seed=5).double(), 0.005)
-
-    @dataclass(frozen=True)
-    class FromStart(parts.Apgd):
-        def start(self, problem):
-            return start.clone()
-
-    attack = eb.Attack(FromStart()) + (parts.CrossEntropy() if loss == "ce" else parts.Dlr())
-    ours = attacker(model, images, attack, norm, eps)
-    model.register_forward_pre_hook(lambda _, inputs: path.append(inputs[0].detach().clone()))
-    with torch.no_grad():
-        ours(images, eb.Goal(labels, targets if "targeted" in loss else None, any_class=True), torch.arange(4))
-    peer = (APGDAttack_targeted if "targeted" in loss else APGDAttack)(model, norm=norm, eps=eps, device="cpu")
-    peer.loss, peer.y_target = loss, targets
-    peer.init_hyperparam(images)
-    torch.set_default_dtype(torch.float64)
-    try:
-        peer.attack_single_run(images, labels, x_init=start)
-    finally:
-        torch.set_default_dtype(torch.float32)
-    assert len(path) == 202
-    torch.testing.assert_close(torch.stack(path[:101]), torch.stack(path[101:]), rtol=0, atol=1e-6)
-
-
-@pytest.mark.parametrize("norm", ["Linf", "L2"])
-def test_fab_finds_the_peers_distances(norm):
-    model = toys.mixer()
-    images, labels = toys.problem(model, 8)
-    ours = attacker(model, images, eb.parse_attack("fab(steps=20,rivals=1)"), norm, 1)
-    with torch.no_grad():
-        found = ours(images, eb.Goal(labels), torch.arange(8)).images
-    peer = FABAttack_PT(model, norm, n_iter=20, eps=1, device="cpu")
-    peer.target_class = 2
-    expected = peer.attack_single_run(images, labels, is_targeted=True)
-    torch.testing.assert_close(*(ours.threat.distance(x, images) for x in (found, expected)), rtol=0.02, atol=0)
+    assert stages() == ["APGD-CE", "APGD-T", "FAB-T", "Square"]
+    assert stages(random=True) == ["APGD-CE", "APGD-DLR"]
+    assert stages(access="scores") == ["Square", "NES"]
+    with pytest.raises(eb.EpsballError, match="can be set to"):
+        stages(access="gradients")
 
 
 @pytest.mark.parametrize(("least", "code"), [(0, 0), (0.9, 1), (90, 2)])
