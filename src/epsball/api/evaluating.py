@@ -64,10 +64,10 @@ def evaluate(
         # Under a key of their own, the attacks would not tell this job from one whose folder lacks that key.
         whole_suite = [suite, *map(describe, extra)] if extra else suite
         job.identify(models=job.models, threats=repr(threats), suite=whole_suite, seed=seed, precision=precision)
-        work = Robustness(
+        work = Robustness.prepare(
             loaded, data, threats, suite, job.settings, job.shards, illustrated=out is not None, attacks=extra
         )
-        job.begin(data=work.inputs, computation=job.folder and work.behaviours)
+        job.begin(data=work.inputs, computation=job.folder and work.behaviours())
 
         kept = clean_images(work.samples, getattr(images, "device", "cpu"), wanted=keep_images)
 

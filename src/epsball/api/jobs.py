@@ -2,7 +2,7 @@
 
 import errno
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field
 from os import PathLike
@@ -22,6 +22,7 @@ from epsball.results import outputs
 from epsball.results.folder import FORMAT_VERSION, SCRATCH, SHARDS, OutputLock
 from epsball.results.outputs import Example
 from epsball.results.shards import ShardStore
+from epsball.runtime.context import set_within
 from epsball.runtime.devices import Device, pick_device
 from epsball.runtime.distributed import process_group
 from epsball.runtime.files import CARD
@@ -76,7 +77,8 @@ class Job:
         require(not holds_model, f"{folder} holds the model itself. Choose another {option('out')}.")
 
         def claim() -> Path:
-            self._lock = OutputLock(folder, _paths_of([data, *other_inputs]), overwrite, lasting, self._stack)
+            self._lock = OutputLock(folder, overwrite, lasting)
+            self._stack.enter_context(self._lock.held(_paths_of([data, *other_inputs])))
             return self._lock.workspace
 
         workspace = process_group().on_main(claim)
@@ -164,14 +166,9 @@ def running(kind: str, **options: Any) -> Iterator[Job]:
         ) from error
 
 
-@contextmanager
-def sharing_shards(shards: ShardStore) -> Iterator[None]:
+def sharing_shards(shards: ShardStore) -> AbstractContextManager[object]:
     """The jobs inside use one set of shards, so that none repeats another's work."""
-    token = _common_shards.set(shards)
-    try:
-        yield
-    finally:
-        _common_shards.reset(token)
+    return set_within(_common_shards, shards)
 
 
 def model_for(data: Dataset, model: ModelLike | Sequence[ModelLike], device: Device) -> Model:

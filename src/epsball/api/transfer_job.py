@@ -76,8 +76,8 @@ def begin(job: Job, plan: TransferPlan, data: Dataset, out: Folder, overwrite: b
         seed=job.settings.seed,
         precision=job.settings.precision,
     )
-    work = Transfer(plan, data, job.settings, job.shards)
-    job.begin(data=work.inputs, computation=job.folder and work.behaviours)
+    work = Transfer.prepare(plan, data, job.settings, job.shards)
+    job.begin(data=work.inputs, computation=job.folder and work.behaviours())
     if job.folder and process_group().is_main:
         for heads in work.heads:
             heads.save(f"{job.folder}/heads/{heads.fingerprint()}.safetensors")

@@ -12,6 +12,7 @@ from epsball import api
 from epsball.cli import demo, jobs, listing, studies, terminal
 from epsball.cli.command import Command, Failure
 from epsball.cli.parameters import for_typer
+from epsball.runtime.context import set_within
 from epsball.runtime.distributed import teamwork
 from epsball.runtime.messages import EpsballError, cause, on_command_line
 from epsball.runtime.progress import sharing_log
@@ -50,9 +51,8 @@ def main(arguments: list[str] | None = None) -> None:
     debug = "--debug" in arguments
     if not debug:  # and announce each retry
         os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    in_python = on_command_line.set(True)
     try:
-        with teamwork(), terminal.showing_messages(debug), sharing_log():
+        with set_within(on_command_line, True), teamwork(), terminal.showing_messages(debug), sharing_log():
             app([argument for argument in arguments if argument != "--debug"], prog_name="epsball")
     except Exception as raised:
         error = (raised.__cause__ or raised) if isinstance(raised, Failure) else raised
@@ -61,7 +61,6 @@ def main(arguments: list[str] | None = None) -> None:
         sys.excepthook = lambda *_: _stop(error, debug)  # a debugger gets the error, and a shell still gets its code
         raise
     finally:
-        on_command_line.reset(in_python)
         terminal.flush()
 
 

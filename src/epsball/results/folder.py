@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -98,16 +98,13 @@ class OutputLock:
     as a model's weights, are written in the `workspace` as the job goes, to carry on from.
     """
 
-    def __init__(
-        self, folder: Path, inputs: Iterable[Path], overwrite: bool, lasting: Sequence[str], stack: ExitStack
-    ) -> None:
+    def __init__(self, folder: Path, overwrite: bool, lasting: Sequence[str]) -> None:
         self._folder = folder
         self._overwrite = overwrite
         self._lasting = lasting
         self._scratch = folder / SCRATCH
         self._job: dict[str, Any] = {"format_version": FORMAT_VERSION}
         self._begun = False
-        stack.enter_context(self.held(inputs))
 
     @contextmanager
     def held(self, inputs: Iterable[Path]) -> Iterator[None]:

@@ -63,10 +63,9 @@ class Robustness:
             raise unknown("suite", suite, SUITES)
         require(bool(threats), "Give at least one eps.")
         rising = sorted(set(threats), key=lambda threat: threat.eps)
+        require(rising[0].takes_small_steps, f"evaluate has no suite for {rising[0].norm}. Use attack, as with jsma.")
         samples = Samples.of(data, model, settings.device, settings.batch_size).remembering()
         runner = Runner(samples, settings, shards)
-        has_suite = rising[0].norm != "l0"
-        require(has_suite, f"evaluate has no suite for {rising[0].norm}. Use attack, for l0 with jsma.")
         for attack in attacks:  # a mistake should not wait for the suite
             runner.attacker(samples.classifier, attack, rising[-1], white_box=True)
         (clean,) = runner.classify_clean([samples.classifier])
