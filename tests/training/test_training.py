@@ -54,7 +54,7 @@ def test_a_rerun_carries_on_only_if_it_is_the_same_job(tmp_path):
         ({"recipe": "fgsm-ddpm"}, "generated"),
         ({"recipe": "transferred"}, "source"),
         ({"eps": 8}, "8/255"),
-        ({"epochs": 0}, "at least 1 epoch"),
+        ({"epochs": 0}, "`epochs` must be at least 1"),
         ({"validation": 500}, "Cannot hold out"),
         ({"optimiser": "sgd", "learning_rate": 1e20}, "learning_rate"),
     ],

@@ -109,7 +109,7 @@ def test_classes_that_are_masked_out_hide_nothing(fill, suite):
 
 @pytest.mark.parametrize("call", [eb.attack, eb.evaluate, eb.train])
 def test_only_linf_has_a_default_budget(call):
-    with pytest.raises(eb.EpsballError, match="Give --eps"):
+    with pytest.raises(eb.EpsballError, match="Give `eps`"):
         call(toys.cnn(), *toys.stripes(30), norm="l2")
 
 
@@ -144,7 +144,7 @@ class Misleading(nn.Module):
 
 def test_the_probe_escalates_when_black_box_beats_white_box():
     images, labels = toys.problem(toys.cnn(), 220)
-    report = eb.evaluate(Misleading(2), images, labels, eps="12/255")
+    report = eb.evaluate(Misleading(2), images, labels, eps="16/255")
     stages = {stage["name"]: stage for stage in report.stages}
     assert stages["Square probe"]["standing"] > probe.SAMPLE + 16
     assert stages["Square on all survivors"]["found"] > 0
