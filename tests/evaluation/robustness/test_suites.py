@@ -143,7 +143,7 @@ class Misleading(nn.Module):
 
 
 def test_the_probe_escalates_when_black_box_beats_white_box():
-    images, labels = toys.problem(toys.cnn(), 220)
+    images, labels = toys.problem(toys.cnn(), 280)
     report = eb.evaluate(Misleading(2), images, labels, eps="16/255")
     stages = {stage["name"]: stage for stage in report.stages}
     assert stages["Square probe"]["standing"] > probe.SAMPLE + 16
