@@ -40,7 +40,7 @@ class Attack(Bounded):
     def including(self, part: Part | Loss, label: str) -> "Attack":
         named = replace(self, name=f"{self.name}+{label}")
         if hasattr(part, "added_to"):
-            return part.added_to(named)  # type: ignore[no-any-return]
+            return part.added_to(named)
         return named.with_objective(loss=part)  # which may be a plain function
 
     def with_objective(self, **changes: Any) -> "Attack":

@@ -104,7 +104,7 @@ def _base(name: str, options: dict[str, str], home: Path | None) -> tuple[Attack
     implied: dict[str, dict[str, str]] = {modifier: {} for modifier in base.modifiers}
     if (namesake := base.named_after or name) in implied:
         implied[namesake] = {key: options.pop(key) for key in options_of(MODIFIERS[namesake]) if key in options}
-    cascade = {key: options.pop(key) for key in ("restarts", "rivals", "passes") if key in options}
+    cascade: dict[str, str] = {key: options.pop(key) for key in ("restarts", "rivals", "passes") if key in options}
     search = configured(base.attack.search, name, options)
     attack = replace(base.attack, search=search, name=name, fixed=(*base.attack.fixed, *options))
     return configured(attack, name, cascade), list(implied.items())

@@ -1,6 +1,7 @@
 """What `auto` is made of for each kind of source."""
 
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from epsball.attacks.attack import Attack
 from epsball.attacks.modifiers import MODIFIERS
@@ -39,7 +40,7 @@ class Composition:
             if type(part) not in map(type, users):
                 composed += part
         fitting = tuple(edit for edit in composed.objective.edits if not all(map(edit.obstacle, members)))
-        return replace(sum(users, composed.with_objective(edits=fitting)), name=attack.name)
+        return replace(reduce(Attack.__add__, users, composed.with_objective(edits=fitting)), name=attack.name)
 
 
 PLAIN_MIM = Composition(None, "")
