@@ -10,7 +10,7 @@ from torch import Tensor
 
 from epsball.attacks.objective import Fittable
 from epsball.attacks.problem import Problem, QueryCount
-from epsball.core.batch import overwrite, put, reads_at_once, rows_where, select
+from epsball.core.batch import overwrite, per_image, put, reads_at_once, rows_where, select
 from epsball.core.threats import THREATS, Threat
 from epsball.models.capabilities import Access
 from epsball.models.fast.model import FastModel
@@ -142,20 +142,20 @@ def run(
         advance(len(problem.clean))
         return outcome
     state = search.init(problem)
-    running = _Running.of(problem)
-    interval = 1 if reads_at_once(problem.clean) else _STEPS_BETWEEN_CHECKS
+    interval = 1 if reads_at_once(problem.clean) or not verifier else _STEPS_BETWEEN_CHECKS
+    running = _Running.of(problem, holds_claims=interval > 1)
     for index in range(search.steps + 1):
-        running.follow(state, verifies=verifier is not None)
+        running.follow(state)
         leaving = early_stop(index, running.places, running.closest) if early_stop else None
         is_time_to_check = index % interval == 0 or index == search.steps or leaving is not None
         if verifier and is_time_to_check and running.claimed.any():
-            running.verify(verifier, problem)
+            running.verify(verifier, state, problem)
             leaving = running.solved if leaving is None else leaving | running.solved
 
         if leaving is not None and leaving.any():
-            overwrite(running.candidates, state.images, leaving & ~running.solved)
-            put(outcome, running.places[leaving], select(running.outcome(running.candidates, state, problem), leaving))
-            advance(int(leaving.sum()) * (1 - index / search.steps))
+            rows = rows_where(leaving)
+            put(outcome, running.places[rows], select(running.outcome(running.candidates(state), state, problem), rows))
+            advance(len(rows) * (1 - index / search.steps))
             staying = rows_where(~leaving)
             if len(staying) == 0:
                 return outcome
@@ -176,28 +176,35 @@ class _Running:
     places: Tensor
     """Their rows in the pool as it began."""
     closest: Tensor
-    candidates: Tensor
-    """The latest point that the search claimed to be adversarial."""
     claimed: Tensor
-    """The candidate has not been verified yet."""
+    """The search has reported a success, which has not been verified yet."""
     solved: Tensor
+    held: Tensor | None
+    """The claimed images, where they have to wait for the verifier while the search moves on."""
 
     @classmethod
-    def of(cls, problem: Problem) -> "_Running":
+    def of(cls, problem: Problem, holds_claims: bool) -> "_Running":
         places = torch.arange(len(problem.clean), device=problem.clean.device)
-        return cls(places, problem.unknown_margin(), torch.empty_like(problem.clean), places < 0, places < 0)
+        held = problem.clean.clone() if holds_claims else None
+        return cls(places, problem.unknown_margin(), claimed=places < 0, solved=places < 0, held=held)
 
-    def follow(self, state: SearchState, verifies: bool) -> None:
-        if verifies:  # after a claim is turned down, the next needs a larger margin
-            claims = (state.margin > self.closest) & (state.margin >= 0)
-            overwrite(self.candidates, state.images, claims)
-            self.claimed |= claims
+    def follow(self, state: SearchState) -> None:
+        # After a claim is turned down, the next needs a larger margin.
+        claims = (state.margin > self.closest) & (state.margin >= 0)
+        self.claimed |= claims
+        if self.held is not None:
+            overwrite(self.held, state.images, claims)
         # Scores that are not finite may be an overflow in low precision, so they set no record.
         self.closest = torch.maximum(self.closest, state.margin.nan_to_num(-torch.inf, -torch.inf, -torch.inf))
 
-    def verify(self, verifier: Verifier, problem: Problem) -> None:
+    def candidates(self, state: SearchState) -> Tensor:
+        if self.held is None:
+            return state.images
+        return self.held.where(per_image(self.claimed | self.solved), state.images)
+
+    def verify(self, verifier: Verifier, state: SearchState, problem: Problem) -> None:
         rows = rows_where(self.claimed)
-        self.solved[rows] = verifier(self.candidates[rows], problem.take(rows))
+        self.solved[rows] = verifier(self.candidates(state)[rows], problem.take(rows))
         self.claimed.zero_()
 
     def outcome(self, images: Tensor, state: SearchState, problem: Problem) -> Outcome:

@@ -19,8 +19,14 @@ _BETA = 0.9
 """The backward step from an adversarial point."""
 _MOST_NEWTON_STEPS, _BLIND_NEWTON_STEPS = 30, 12
 
-_SPEEDS: dict[str, Callable[[Tensor], Tensor]] = {"linf": torch.sign, "l2": torch.positive}
-"""How fast each value moves in the shortest step, given the size of its gradient."""
+_Motion = tuple[Tensor, Tensor, Tensor]
+"""Each value's velocity in the shortest step, its gain per unit of time, and its time to the edge of [0, 1]."""
+
+_MOTIONS: dict[str, tuple[float, Callable[[Tensor, Tensor, Tensor], _Motion]]] = {
+    "linf": (torch.inf, lambda gradient, sign, room: (sign, gradient.abs(), room)),
+    "l2": (2, lambda gradient, sign, room: (gradient, gradient.square(), room / gradient.abs().clamp_min(1e-20))),
+}
+"""With the order of each norm."""
 
 
 @dataclass
@@ -45,7 +51,7 @@ class Fab(Search[FabState]):
     minimises_distance = True
 
     def fits(self, threat: Threat) -> bool:
-        return threat.norm in _SPEEDS
+        return threat.norm in _MOTIONS
 
     def init(self, problem: Problem) -> FabState:
         clean = problem.clean
@@ -82,10 +88,9 @@ def shortest_step(images: Tensor, gradient: Tensor, gain: Tensor, threat: Threat
     scale = norms(gradient, torch.inf).clamp_min(torch.finfo(gradient.dtype).tiny)
     gradient = gradient * per_image(gain.sign() / scale)
     wanted = (gain.abs() / scale).clamp_max(gradient[0].numel())
-    way, steepness = gradient.sign(), gradient.abs()
-    speed = _SPEEDS[threat.norm](steepness)
-    time_to_edge = (0.5 - images).mul_(way).add_(0.5).div_(speed.clamp_min(1e-20))
-    gain_per_time = steepness * speed
+    sign = gradient.sign()
+    order, motion = _MOTIONS[threat.norm]
+    velocity, gain_per_time, time_to_edge = motion(gradient, sign, (0.5 - images).mul_(sign).add_(0.5))
 
     time = wanted / gain_per_time.flatten(1).sum(1).clamp_min(1e-20)
     looks = reads_at_once(images)
@@ -99,5 +104,5 @@ def shortest_step(images: Tensor, gradient: Tensor, gain: Tensor, threat: Threat
         if looks and not unfinished.any():
             break
         time = (time + missing / rate).where(unfinished, time)
-    change = time_moving.mul_(way.mul_(speed))
-    return change, threat.distance(change, change.new_zeros(()))
+    change = time_moving.mul_(velocity)
+    return change, norms(change, order)
