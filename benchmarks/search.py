@@ -20,8 +20,8 @@ import torch
 import epsball as eb
 from epsball.attacks.attacker import Attacker
 from epsball.core.threats import parse_threat
+from epsball.evaluation.fitting import Fitter
 from epsball.evaluation.samples import Samples
-from epsball.evaluation.transfer.fitting import Fitter
 from epsball.models.diagnostics import diagnose
 from epsball.models.fast.tuning import tune
 from epsball.runtime.isolation import isolated

@@ -66,6 +66,15 @@ def test_commands_use_real_options_and_links_lead_somewhere(page):
         assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
+def test_the_architecture_page_names_real_files_and_every_package():
+    source = ROOT / "src" / "epsball"
+    text = (ROOT / "docs" / "architecture.md").read_text()
+    paths = re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", text)
+    assert len(paths) > 30
+    assert [path for path in paths if not (source / path).exists() and not (ROOT / path).exists()] == []
+    assert [init.parent for init in source.glob("**/*/__init__.py") if f"{init.parent.name}/" not in text] == []
+
+
 def test_everything_public_has_a_docstring():
     for module in (eb, parts):
         for name in set(module.__all__) - {"PAPER_ATTACKS"}:

@@ -65,7 +65,7 @@ def fit_heads(
     With few images, the model's outputs are better to fit to than labels, since they say something about every class.
     """
     from epsball.api import jobs
-    from epsball.evaluation.transfer import head_fitting
+    from epsball.evaluation import head_fitting
     from epsball.models.fast.tuning import tune
 
     with jobs.running("fit-heads", seed=seed, batch_size=batch_size, device=device) as job:

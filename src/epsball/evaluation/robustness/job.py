@@ -12,6 +12,7 @@ from epsball.attacks.attack import Attack
 from epsball.core.hashing import digest
 from epsball.core.threats import Threat
 from epsball.data.dataset import Dataset
+from epsball.evaluation.fitting import Fitter
 from epsball.evaluation.gallery import Illustrator
 from epsball.evaluation.predictions import Predictions
 from epsball.evaluation.robustness.state import EvaluationState, Stage
@@ -20,7 +21,6 @@ from epsball.evaluation.robustness.summary import per_image_rows, robust_rates, 
 from epsball.evaluation.runner import Runner
 from epsball.evaluation.samples import Samples
 from epsball.evaluation.settings import Settings, provenance
-from epsball.evaluation.transfer.fitting import Fitter
 from epsball.models.model import Model
 from epsball.results.outputs import Example
 from epsball.results.shards import ShardStore

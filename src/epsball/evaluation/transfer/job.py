@@ -18,12 +18,12 @@ from epsball.core.hashing import digest
 from epsball.core.losses import Goal
 from epsball.core.threats import Threat
 from epsball.data.dataset import Dataset, whole_numbers
+from epsball.evaluation.fitting import Fitter
 from epsball.evaluation.gallery import Illustrator
 from epsball.evaluation.predictions import Predictions
 from epsball.evaluation.runner import AttackRun, BatchResult, Runner, shared_map
 from epsball.evaluation.samples import Samples
 from epsball.evaluation.settings import Settings, provenance
-from epsball.evaluation.transfer.fitting import Fitter
 from epsball.evaluation.transfer.rates import CELL, NO_AIM, cell_rates, paired_differences, warn_of_gaps
 from epsball.models.classifier import Classifier
 from epsball.models.diagnostics import diagnose, require_same_classes

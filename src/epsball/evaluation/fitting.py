@@ -15,8 +15,8 @@ from epsball.core.hashing import digest
 from epsball.core.losses import Goal
 from epsball.core.rng import Rng
 from epsball.evaluation.cache import ResultCache
+from epsball.evaluation.head_fitting import fit_heads
 from epsball.evaluation.samples import Samples
-from epsball.evaluation.transfer.head_fitting import fit_heads
 from epsball.models.fast.model import FastModel
 from epsball.models.model import Model
 from epsball.results.shards import ShardTable
