@@ -27,8 +27,8 @@ def test_restarts_keep_the_worst_case_for_each_image():
             attempts.append(len(problem.clean))
             return super().init(problem)
 
-        def slope(self, images, problem, index):
-            return super().slope(images, problem, index) * (torch.arange(len(images)) < 5).view(-1, 1, 1, 1)
+        def gradient(self, images, problem, index):
+            return super().gradient(images, problem, index) * (torch.arange(len(images)) < 5).view(-1, 1, 1, 1)
 
     def accuracy(restarts):
         attack = eb.Attack(HalfAtATime(), restarts=restarts)
