@@ -41,7 +41,6 @@ def attack(
     """
     from epsball.api import jobs, transfer_job
     from epsball.core.threats import parse_threat
-    from epsball.evaluation.transfer.job import TransferPlan
 
     with jobs.running(
         "attack",
@@ -55,18 +54,20 @@ def attack(
         attacks = transfer_job.parse_attacks([attack], steps=steps, passes=passes, step_size=step_size)
         data = eb.dataset(images, labels)
         models = [jobs.model_for(data, model, device)]
-        plan = TransferPlan(
+        work = transfer_job.begin(
+            job,
+            data,
+            out,
+            overwrite,
             sources=models,
             targets=models,
             attacks=attacks,
             threat=threat,
-            aim=transfer_job.parse_aim(targets),
-            heads=transfer_job.load_heads(heads),
+            aim=targets,
+            heads=heads,
             white_box=True,
             quantize=out is not None or data.path is not None,
-            illustrated=out is not None,
         )
-        work = transfer_job.begin(job, plan, data, out, overwrite)
         return transfer_job.run_attack(job, work, data, models, keep_images)
 
 
@@ -109,7 +110,6 @@ def transfer(
     """
     from epsball.api import jobs, transfer_job
     from epsball.core.threats import parse_threat
-    from epsball.evaluation.transfer.job import TransferPlan
 
     with jobs.running(
         "transfer",
@@ -124,17 +124,19 @@ def transfer(
         parsed = transfer_job.parse_attacks(named, steps=steps, passes=passes, step_size=step_size)
         data = eb.dataset(images, labels)
         source_models, target_models = transfer_job.load_models(several(sources), several(targets), data, device)
-        plan = TransferPlan(
+        work = transfer_job.begin(
+            job,
+            data,
+            out,
+            overwrite,
             sources=source_models,
             targets=target_models,
             attacks=parsed,
             threat=threat,
-            aim=transfer_job.parse_aim(aim),
-            heads=transfer_job.load_heads(heads),
+            aim=aim,
+            heads=heads,
             only_correct=only_correct,
             quantize=data.path is not None,
-            illustrated=out is not None,
         )
-        work = transfer_job.begin(job, plan, data, out, overwrite)
         rows, summary = work.run()
         return eb.Result.of(job.finish(summary, rows, work.examples, [*source_models, *target_models]), rows)

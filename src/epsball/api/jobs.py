@@ -2,7 +2,7 @@
 
 import errno
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field
 from os import PathLike
@@ -22,7 +22,6 @@ from epsball.results import outputs
 from epsball.results.folder import FORMAT_VERSION, SCRATCH, SHARDS, OutputLock
 from epsball.results.outputs import Example
 from epsball.results.shards import ShardStore
-from epsball.runtime.context import set_within
 from epsball.runtime.devices import Device, pick_device
 from epsball.runtime.distributed import process_group
 from epsball.runtime.files import CARD
@@ -31,7 +30,8 @@ from epsball.runtime.messages import DiskFull, Messages, collecting, option, req
 
 Folder = str | PathLike[str] | None
 
-_common_shards: ContextVar[ShardStore | None] = ContextVar("shards", default=None)
+common_shards: ContextVar[ShardStore | None] = ContextVar("shards", default=None)
+"""A study sets it, so that none of its jobs repeats another's work."""
 
 
 @dataclass
@@ -83,7 +83,7 @@ class Job:
 
         workspace = process_group().on_main(claim)
         self.folder = folder / SCRATCH
-        self.shards = _common_shards.get() or ShardStore(workspace / SHARDS)
+        self.shards = common_shards.get() or ShardStore(workspace / SHARDS)
         require(
             all(process_group().gather(self.folder.is_dir())),
             f"Not every node sees {folder}. Put {option('out')} on a shared disk.",
@@ -164,11 +164,6 @@ def running(kind: str, **options: Any) -> Iterator[Job]:
         raise DiskFull(
             f"The disk is full ({error.strerror}). What was finished is kept: free some space, and run this again."
         ) from error
-
-
-def sharing_shards(shards: ShardStore) -> AbstractContextManager[object]:
-    """The jobs inside use one set of shards, so that none repeats another's work."""
-    return set_within(_common_shards, shards)
 
 
 def model_for(data: Dataset, model: ModelLike | Sequence[ModelLike], device: Device) -> Model:

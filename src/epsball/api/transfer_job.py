@@ -36,15 +36,6 @@ def parse_attacks(
     return [parse_attack(one).with_steps(steps, size, passes) for one in attacks]
 
 
-def parse_aim(aim: Any) -> Any:
-    """A command line or a study gives a class number as text."""
-    return int(aim) if isinstance(aim, str) and aim.isdecimal() else aim
-
-
-def load_heads(heads: Any) -> list[Heads]:
-    return [] if heads is None else [one if isinstance(one, Heads) else Heads.load(one) for one in several(heads)]
-
-
 def load_models(
     sources: list[Any], targets: list[Any], data: Dataset, device: Device
 ) -> tuple[list[Model], list[Model]]:
@@ -60,9 +51,15 @@ def load_models(
     return models[: len(sources)], models[len(sources) :]
 
 
-def begin(job: Job, plan: TransferPlan, data: Dataset, out: Folder, overwrite: bool) -> Transfer:
-    """Claims the folder, diagnoses the models and classifies the clean images."""
-    head_files = [heads.path for heads in plan.heads if heads.path is not None]
+def begin(job: Job, data: Dataset, out: Folder, overwrite: bool, *, aim: Any, heads: Any, **fields: Any) -> Transfer:
+    """Claims the folder, diagnoses the models and classifies the clean images. The `fields` are the plan's."""
+    plan = TransferPlan(
+        aim=int(aim) if isinstance(aim, str) and aim.isdecimal() else aim,  # a command or a study gives it as text
+        heads=[one if isinstance(one, Heads) else Heads.load(one) for one in several(heads) if one is not None],
+        illustrated=out is not None,
+        **fields,
+    )
+    head_files = [one.path for one in plan.heads if one.path is not None]
     job.write_to(out, overwrite, data, [*plan.sources, *plan.targets], other_inputs=head_files)
     job.identify(
         models=job.models,
@@ -71,7 +68,7 @@ def begin(job: Job, plan: TransferPlan, data: Dataset, out: Folder, overwrite: b
         attacks=[describe(one) for one in plan.attacks],
         threat=repr(plan.threat),
         aim=plan.aim.tolist() if hasattr(plan.aim, "tolist") else plan.aim,
-        heads=[repr(heads) for heads in plan.heads],
+        heads=[repr(one) for one in plan.heads],
         only_correct=plan.only_correct,
         seed=job.settings.seed,
         precision=job.settings.precision,
@@ -79,8 +76,8 @@ def begin(job: Job, plan: TransferPlan, data: Dataset, out: Folder, overwrite: b
     work = Transfer.prepare(plan, data, job.settings, job.shards)
     job.begin(data=work.inputs, computation=job.folder and work.behaviours())
     if job.folder and process_group().is_main:
-        for heads in work.heads:
-            heads.save(f"{job.folder}/heads/{heads.fingerprint()}.safetensors")
+        for fitted in work.heads:
+            fitted.save(f"{job.folder}/heads/{fitted.fingerprint()}.safetensors")
     return work
 
 

@@ -13,6 +13,7 @@ from epsball.cli.terminal import print_result
 SOURCE = "deit_tiny_patch16_224.fb_in1k"
 TARGETS = ("resnet18.a1_in1k", "mobilenetv2_100.ra_in1k", SOURCE)
 OUT = Path("epsball-demo")
+PHOTOS = Path(__file__).parent / "photos"
 ATTACKS = ("bim", "mim", "mim+ma", "auto")
 
 
@@ -23,9 +24,8 @@ def demo(
     as_json: Json = False,
 ) -> None:
     """Attack a few bundled photographs on one small model, and see whether that fools two others."""
-    photos = Path(__file__).parent / "photos"
     overwrite = overwrite or out == OUT  # only the demo's own folder is replaced unasked
     result = eb.transfer(
-        SOURCE, TARGETS, photos, attacks=ATTACKS, passes=20, device=device, out=out, overwrite=overwrite
+        SOURCE, TARGETS, PHOTOS, attacks=ATTACKS, passes=20, device=device, out=out, overwrite=overwrite
     )
     print_result(result.summary, out, as_json)

@@ -13,7 +13,7 @@ from epsball.models.loading.load import check_name
 from epsball.models.loading.names import python_file, split_name
 from epsball.models.loading.trained import read_card
 from epsball.runtime.files import CARD
-from epsball.runtime.messages import EpsballError, Unavailable, note, require, silenced, unknown
+from epsball.runtime.messages import EpsballError, Unavailable, note, option, require, silenced, unknown
 from epsball.study.cells import Cell, Named, inside
 from epsball.study.resources import Resources
 from epsball.study.schema import DATA_KEYS, MODEL_KEYS, OPTIONS, SUBSET_KEYS, Study
@@ -57,7 +57,7 @@ def _count(named: Named, cell: Cell, key: str, resources: Resources, strict: boo
         with inside(cell.kind, cell.step, key), silenced():
             return len(resources.data(named, cell, key))
     except Unavailable as error:
-        raise EpsballError(f"{error} Or give --data {named.text}=PATH.") from None
+        raise EpsballError(f"{error} Or give {option('data')} {named.text}=PATH.") from None
 
 
 def attacks_of(cell: Cell) -> list[Attack]:

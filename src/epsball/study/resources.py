@@ -15,7 +15,7 @@ from epsball.models.loading.load import load
 from epsball.models.loading.names import python_file, split_name, split_weights
 from epsball.models.model import Model
 from epsball.runtime.distributed import process_group
-from epsball.runtime.messages import Unavailable, require
+from epsball.runtime.messages import Unavailable, option, require
 from epsball.study.cells import Cell, Named
 from epsball.study.schema import SUBSET_KEYS, DataEntry, ModelEntry, Study
 
@@ -37,7 +37,7 @@ class Resources:
     def next_cell(self) -> None:
         """Lets go of the models that the last cell did not use."""
         self._loaded = {key: self._loaded[key] for key in self._in_use}
-        self._in_use = set()
+        self._in_use.clear()
 
     def entries(self, named: Named) -> list[tuple[str, ModelEntry]]:
         """Each member as it is written, and how to load it."""
@@ -98,7 +98,7 @@ class Resources:
         """Why this data cannot be opened at once, if it must be supplied or downloaded."""
         entry = _entry(self._study.data, named.text) or DataEntry(path=named.text)
         if entry.path is None:
-            return f"Give --data {named.text}=PATH. It needs {entry.needs}."
+            return f"Give {option('data')} {named.text}=PATH. It needs {entry.needs}."
         return f"{entry.path} is to be downloaded, so its size is a guess." if is_remote(self._place(entry)) else None
 
     def _place(self, entry: DataEntry) -> str | Path:
@@ -113,7 +113,7 @@ class Resources:
 
     def _member(self, member: str, entry: ModelEntry, seed: int) -> Model:
         if not entry.model:
-            self.missing[member] = f"It needs {entry.needs}. Give --model {member}=M."
+            self.missing[member] = f"It needs {entry.needs}. Give {option('models', flag='model')} {member}=M."
         self._require(member)
         if (key := (member, seed)) not in self._loaded:
             torch.manual_seed(seed)  # for fresh weights

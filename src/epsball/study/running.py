@@ -9,11 +9,12 @@ from typing import Any
 
 import pandas as pd
 
-from epsball.api.jobs import running, sharing_shards
+from epsball.api.jobs import common_shards, running
 from epsball.api.results import Result
 from epsball.models.loading.names import python_file
 from epsball.results.folder import SCRATCH
 from epsball.results.shards import ShardStore
+from epsball.runtime.context import set_within
 from epsball.runtime.devices import Device
 from epsball.runtime.distributed import process_group
 from epsball.runtime.messages import DifferentJob, DiskFull, Unavailable, cause, logger, warn
@@ -43,7 +44,7 @@ def run(study: StudyName, out: str | os.PathLike[str], *, device: Device = None,
 
         job.write_to(folder, overwrite=False, data=None, used=[])
         job.begin()
-        with sharing_shards(job.shards):
+        with set_within(common_shards, job.shards):
             records: list[dict[str, Any]] = []
             for number, cell in enumerate(cells, 1):
                 logger.info(f"Cell {number} of {len(cells)}: {cell.name}, seed {cell.seed}")

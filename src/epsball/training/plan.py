@@ -22,7 +22,7 @@ class Plan:
     preparation: int
     """How many of the phases only fit a new head, so that "before" is measured after them."""
     norm: str | Threat
-    """A name, or the user's own threat, whose file then runs once and not for each batch."""
+    """A name, or the user's own threat, so that its file does not run again for each batch."""
     batch_size: int
     optimiser: str
     learning_rate: float
