@@ -22,7 +22,6 @@ from safetensors.torch import save_file
 import epsball as eb
 from epsball import study
 from epsball.attacks.attacker import Attacker
-from epsball.evaluation.robustness.suites import SUITES
 from epsball.results.report.tables import tables_of
 from epsball.study.reading import BUNDLED, read_study
 
@@ -181,8 +180,8 @@ def test_a_threat_or_search_from_a_file_beside_the_study_is_announced_and_used(c
     assert json.loads(output)["cells"][0]["summary"]["norm"] == norm
 
 
+@pytest.mark.usefixtures("short_suites")
 def test_a_chain_of_steps_over_seeds_and_then_only_what_is_missing(cli, write, tmp_path, monkeypatch):
-    monkeypatch.setitem(SUITES, "fast", lambda *_: None)  # the step's own attack is enough to be stored
     out, path = tmp_path / "out", write(CHAIN, "seeds = [0, 1]\n" + HEAD)
     first = study.run(path, out)
     assert [cell["step"] for cell in first.cells if cell["seed"] == 1] == [
@@ -195,6 +194,7 @@ def test_a_chain_of_steps_over_seeds_and_then_only_what_is_missing(cli, write, t
     assert len({cell["summary"]["models"].popitem()[1] for cell in first.cells if cell["step"] == "strong"}) == 2
     before = results(out)
     monkeypatch.setattr(Attacker, "__call__", None)
+    monkeypatch.setattr("epsball.training.validation.accuracy", lambda *_: 0.0)  # the one attack that is not stored
     study.run(path, out)
     pd.testing.assert_frame_equal(before, results(out))
     assert not (out / "earlier").exists()
