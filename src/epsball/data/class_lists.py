@@ -8,7 +8,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from epsball.data.tables.headers import plain
+from epsball.data.tables.headers import MOST_TITLE_ROWS, plain
 from epsball.runtime.files import read_text
 from epsball.runtime.messages import EpsballError, first_line, require
 
@@ -23,7 +23,6 @@ _ID_FIRST = re.compile(rf"\"?({WORDNET_ID.pattern})\"?{_GAP}+(.+)")
 _NAME_HEADER = re.compile(r"(class(es)?|labels?|names?|category|categories|description)+")
 _NUMBER_HEADER = re.compile(r"(class|label|category)?(id|index|idx|number|no|wnid|synset)")
 _NOT_A_CLASS = re.compile(rf"# .*|```.*|sep=.?|[\s{_SEPARATORS}=-]{{2,}}|")
-_MOST_TITLE_ROWS = 20
 
 
 def read_class_names(path: Path) -> list[str]:
@@ -88,7 +87,7 @@ def _from_lines(text: str, path: Path) -> list[str]:
 
 def _below_header(lines: list[str], path: Path) -> list[str]:
     """A table with a header is cut down to each class's number or id, and its name."""
-    for at, separator in product(range(len(lines[:_MOST_TITLE_ROWS])), _SEPARATORS + " "):
+    for at, separator in product(range(len(lines[:MOST_TITLE_ROWS])), _SEPARATORS + " "):
         keys = [plain(cell) for cell in lines[at].split(separator)]
         named = [column for column, key in enumerate(keys) if _NAME_HEADER.fullmatch(key)]
         known = [column for column, key in enumerate(keys) if column in named or _NUMBER_HEADER.fullmatch(key)]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from epsball.core.preprocessing import Preprocessing
 from epsball.data.sampling import sample
-from epsball.data.sources import Files, Source, Tensors, unreadable
+from epsball.data.sources import Files, Source, Tensors, checked_images, unreadable
 from epsball.runtime.messages import EpsballError, option, require, some_of
 
 Label = int | str
@@ -52,11 +52,9 @@ class Dataset:
     def subset(self, skip: int = 0, limit: int | None = None) -> "Dataset":
         """A range of the images in which each class has its share of the whole."""
         check_range(skip, limit, len(self))
-        if self.labels is not None and (skip, limit) != (0, None):
-            positions = sample([self.labels[row] for row in self.rows], skip, limit)
-            if not isinstance(positions, range):
-                return replace(self, rows=[self.rows[position] for position in positions])
-        return replace(self, rows=self.rows[skip:][:limit])
+        if self.labels is None or (skip, limit) == (0, None):
+            return replace(self, rows=self.rows[skip:][:limit])
+        return replace(self, rows=sample(self.rows, [self.labels[row] for row in self.rows], skip, limit))
 
     def beside(self, training: "Dataset") -> "Dataset":
         """As the test data of a training set, whose classes it shares."""
@@ -117,7 +115,7 @@ def numbered(count: int) -> list[str]:
 
 
 def from_tensors(images: Any) -> Dataset:
-    source = Tensors(images)
+    source = Tensors(checked_images(images))
     rows = range(len(source.images))
     return Dataset(source, [str(row) for row in rows], rows)
 

@@ -14,14 +14,14 @@ _LARGE_SHARE = 0.05
 _SURELY_NO_ACCIDENT = 10
 
 
-def sample(labels: Sequence[Hashable], skip: int, limit: int | None) -> Sequence[int]:
-    """A range of positions in an order that depends on the labels alone, so that ranges never overlap.
+def sample(rows: Sequence[int], labels: Sequence[Hashable], skip: int, limit: int | None) -> Sequence[int]:
+    """A range of the rows in an order that depends on their labels alone, so that ranges never overlap.
 
     Shuffled data keeps its own order.
     """
     if is_shuffled(labels):
-        return range(len(labels))[skip:][:limit]
-    return sorted(_interleaved(_coded(labels))[skip:][:limit].tolist())
+        return rows[skip:][:limit]
+    return [rows[position] for position in sorted(_interleaved(_coded(labels))[skip:][:limit].tolist())]
 
 
 def is_shuffled(labels: Sequence[Hashable]) -> bool:
@@ -56,9 +56,8 @@ def _ascends(labels: Sequence[Any]) -> bool:
 def _interleaved(classes: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     """Positions in an order that spreads each class evenly from start to end."""
     sizes = np.bincount(classes)
-    by_class = classes.argsort(kind="stable")
-    place_in_class = np.empty_like(classes)
-    place_in_class[by_class] = np.arange(len(classes)) - np.repeat(sizes.cumsum() - sizes, sizes)
+    rank = classes.argsort(kind="stable").argsort()
+    place_in_class = rank - (sizes.cumsum() - sizes)[classes]
     # Small classes take turns from all over the list. Otherwise 100 of ImageNet's images would all be animals.
     offsets = np.where(sizes >= _LARGE_SHARE * len(classes), 0.5, (0.5 + np.arange(len(sizes)) * _GOLDEN_RATIO) % 1)
     turns: np.ndarray[Any, Any] = (place_in_class + offsets[classes]) / sizes[classes]

@@ -2,8 +2,9 @@
 
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -31,37 +32,11 @@ class Source(Protocol):
         """Changes when the pixels may have, and is quicker than decoding them."""
 
 
+@dataclass(eq=False)
 class Tensors:
     """Images that are already in memory. They keep their size; the model resizes them."""
 
-    def __init__(self, images: Any) -> None:
-        try:
-            joined = torch.stack(list(images)) if isinstance(images, list | tuple) else torch.as_tensor(images)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise EpsballError(
-                f"Images must be a path, a data set or a [N, C, H, W] tensor, not {type(images).__name__}."
-            ) from error
-        self.images = joined.detach()
-        shape = tuple(self.images.shape)
-        require(len(shape) == 4, f"Images must have shape [N, C, H, W], not {shape}. For one image, use image[None].")
-        require(
-            shape[1] <= 4 or shape[3] not in (1, 3),
-            f"Images of shape {shape} have their channels last. Use images.permute(0, 3, 1, 2).",
-        )
-        require(
-            self.images.dtype == torch.uint8 or self.images.is_floating_point(),
-            f"Images must be uint8, or floats in [0, 1], not {self.images.dtype}.",
-        )
-        if self.images.is_floating_point() and self.images.numel():
-            low, high = map(float, self.images.aminmax())
-            require(not np.isnan(low), "The images contain NaN.")
-            cure = (
-                "Undo the normalisation, and give its mean and std to epsball.load."
-                if low < -_ROUNDING_SLACK
-                else "Divide by 255, or pass them as uint8."
-            )
-            in_range = low >= -_ROUNDING_SLACK and high <= 1 + _ROUNDING_SLACK
-            require(in_range, f"Float images must lie in [0, 1], and these span {low:.3g} to {high:.3g}. {cure}")
+    images: Tensor
 
     def read(self, rows: Sequence[int], preprocessing: Preprocessing) -> Tensor:
         images = self.images[torch.as_tensor(rows, dtype=torch.long)]
@@ -71,22 +46,22 @@ class Tensors:
         return digest(self.images)
 
 
+@dataclass(eq=False)
 class Pictures:
     """uint8 [N, C, H, W] images from a file, which are preprocessed as separate files would be."""
 
-    def __init__(self, images: Tensor) -> None:
-        self._images = images
+    images: Tensor
 
     def read(self, rows: Sequence[int], preprocessing: Preprocessing) -> Tensor:
-        return torch.stack([preprocessed(self._images[row], preprocessing) for row in rows]).contiguous()
+        return torch.stack([preprocessed(self.images[row], preprocessing) for row in rows]).contiguous()
 
     def stamp(self) -> str:
-        return digest(self._images)
+        return digest(self.images)
 
 
+@dataclass(eq=False)
 class Files:
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self.paths = paths
+    paths: Sequence[Path]
 
     def read(self, rows: Sequence[int], preprocessing: Preprocessing) -> Tensor:
         return decode_all([self.paths[row] for row in rows], [str(self.paths[row]) for row in rows], preprocessing)
@@ -133,40 +108,70 @@ class Spool:
         return self._stamp
 
 
+@dataclass(eq=False)
 class Remembering:
     """Keeps decoded images, up to a fixed amount of memory, for jobs that come back to them."""
 
-    _MOST_BYTES = 2**29
+    source: Source
+    _kept: dict[int, Tensor] = field(default_factory=dict, repr=False)
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self._kept: dict[int, Tensor] = {}
+    _MOST_BYTES = 2**29
 
     def read(self, rows: Sequence[int], preprocessing: Preprocessing) -> Tensor:
         missing = sorted(set(rows).difference(self._kept))
-        new = dict(zip(missing, self._source.read(missing, preprocessing), strict=True)) if missing else {}
+        new = dict(zip(missing, self.source.read(missing, preprocessing), strict=True)) if missing else {}
         images = torch.stack([new[row] if row in new else self._kept[row] for row in rows])
         if (len(self._kept) + len(new)) * images[0].nbytes <= self._MOST_BYTES:
             self._kept |= new
         return images
 
     def stamp(self) -> str:
-        return self._source.stamp()
+        return self.source.stamp()
+
+
+def checked_images(images: Any) -> Tensor:
+    """A user's tensor, array or list of tensors as [N, C, H, W], which must be uint8 or floats in [0, 1]."""
+    try:
+        pixels = (torch.stack(list(images)) if isinstance(images, list | tuple) else torch.as_tensor(images)).detach()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise EpsballError(
+            f"Images must be a path, a data set or a [N, C, H, W] tensor, not {type(images).__name__}."
+        ) from error
+    shape = tuple(pixels.shape)
+    require(len(shape) == 4, f"Images must have shape [N, C, H, W], not {shape}. For one image, use image[None].")
+    require(
+        shape[1] <= 4 or shape[3] not in (1, 3),
+        f"Images of shape {shape} have their channels last. Use images.permute(0, 3, 1, 2).",
+    )
+    require(
+        pixels.dtype == torch.uint8 or pixels.is_floating_point(),
+        f"Images must be uint8, or floats in [0, 1], not {pixels.dtype}.",
+    )
+    if pixels.is_floating_point() and pixels.numel():
+        low, high = map(float, pixels.aminmax())
+        require(not np.isnan(low), "The images contain NaN.")
+        problem = f"Float images must lie in [0, 1], and these span {low:.3g} to {high:.3g}."
+        require(
+            low >= -_ROUNDING_SLACK, f"{problem} Undo the normalisation, and give its mean and std to epsball.load."
+        )
+        require(high <= 1 + _ROUNDING_SLACK, f"{problem} Divide by 255, or pass them as uint8.")
+    return pixels
+
+
+def raises(error: type[Exception], read: Callable[..., object], *arguments: object) -> bool:
+    try:
+        read(*arguments)
+    except error:
+        return True
+    return False
 
 
 def unreadable(source: Source, rows: Sequence[int], preprocessing: Preprocessing) -> list[int]:
-    def fails(some: Sequence[int]) -> bool:
-        try:
-            source.read(some, preprocessing)
-        except EpsballError:
-            return True
-        return False
-
     failed = []
     with bar("Looking for unreadable images", len(rows), shared=False) as advance:
         for chunk in chunks(len(rows), _CHECKED_AT_ONCE):
-            if fails(rows[chunk]):
-                failed += [row for row in rows[chunk] if fails([row])]
+            if raises(EpsballError, source.read, rows[chunk], preprocessing):
+                failed += [row for row in rows[chunk] if raises(EpsballError, source.read, [row], preprocessing)]
             advance(len(rows[chunk]))
     return failed
 

@@ -16,7 +16,7 @@ import torch
 from epsball.core.threats import LEVELS
 from epsball.data.dataset import Dataset, Label, numbered, whole_numbers
 from epsball.data.formats.folders import entries_of
-from epsball.data.sources import Pictures, Tensors
+from epsball.data.sources import Pictures, Tensors, checked_images
 from epsball.data.splits import KINDS, UNSPLIT, Request, choose, choose_files, kind_of, split_name
 from epsball.runtime.messages import EpsballError, first_line, note, option, require, some_of
 
@@ -129,7 +129,7 @@ def from_arrays(images: Any, labels: Any, path: Path) -> Dataset:
     pixels = channels_first(images, f"The images in {path}", batched=True)
     count = len(pixels)
     require(count > 0, f"There are no images in {path}.")
-    source = Pictures(pixels) if pixels.dtype == torch.uint8 else Tensors(pixels)
+    source = Pictures(pixels) if pixels.dtype == torch.uint8 else Tensors(checked_images(pixels))
     classes = None if labels is None else _classes(np.asarray(labels), count, path)
     base = None if classes and 0 not in classes else 0
     return Dataset(source, numbered(count), range(count), classes, label_base=base, path=path)

@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 
+import huggingface_hub
+
 from epsball.data.dataset import Dataset
 from epsball.data.formats.parquet import from_parquet_files, has_labels
 from epsball.data.splits import KINDS, Request, by_split, choose_if_any, in_order, kind_of
@@ -24,10 +26,8 @@ def from_hub(name: str, request: Request) -> Dataset:
 
 
 def _listing(name: str, request: Request) -> dict[str, list[PurePosixPath]]:
-    from huggingface_hub import HfFileSystem
-
     with suppress(Exception):  # the Hub's client and its HTTP library each raise their own types
-        files = sorted(HfFileSystem().glob(f"datasets/{name}/**/*.parquet"))
+        files = sorted(huggingface_hub.HfFileSystem().glob(f"datasets/{name}/**/*.parquet"))
         return by_split([PurePosixPath(file) for file in files], request.split)
     return {}
 
@@ -49,19 +49,19 @@ def _open_split(name: str, split: str, listed: list[PurePosixPath], request: Req
 
 
 def _withholds_labels(file: PurePosixPath, request: Request) -> bool:
-    from huggingface_hub import HfFileSystem
-
     # After a failure, the download will show what is wrong.
-    with suppress(Exception), silenced(), HfFileSystem().open(str(file), "rb", block_size=_PEEK_BYTES) as remote:
+    with (
+        suppress(Exception),
+        silenced(),
+        huggingface_hub.HfFileSystem().open(str(file), "rb", block_size=_PEEK_BYTES) as remote,
+    ):
         return not has_labels(remote, Path(file), request)
     return False
 
 
 def _download(name: str, split: str) -> Path:
-    from huggingface_hub import snapshot_download
-
     try:
-        return Path(snapshot_download(name, repo_type="dataset", allow_patterns=f"*{split}*.parquet"))
+        return Path(huggingface_hub.snapshot_download(name, repo_type="dataset", allow_patterns=f"*{split}*.parquet"))
     except Exception as error:
         raise Unavailable(
             f"There is no file or folder at {name}, and no such data set came from the Hub: {first_line(error)}\n"

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -17,26 +17,24 @@ from epsball.data.sources import decode_all, stamp_of
 from epsball.data.splits import Request, by_row, choose, choose_files
 from epsball.data.tables import headers
 from epsball.data.tables.cells import Table, as_text, from_records
-from epsball.data.tables.columns import NoLabels, known_column, labelling, split_column, split_of
+from epsball.data.tables.columns import WITHHELD, NoLabels, known_column, labelling, split_column, split_of
 from epsball.data.tables.records import open_parquet
 from epsball.runtime.files import RESULT_MARKER
 from epsball.runtime.messages import EpsballError, note, require
 
-_WITHHELD = (None, -1, "")
 
-
+@dataclass(eq=False)
 class ParquetColumn:
     """Encoded pictures in a column of Parquet files. Reading in rising order makes one pass over them."""
 
-    _ROWS_PER_READ = 128
+    paths: Sequence[Path]
+    counts: Sequence[int]
+    column: str
+    _batches: Iterator[dict[int, Any]] = field(default_factory=lambda: iter(()))
+    _held: dict[int, Any] = field(default_factory=dict, repr=False)
+    """The cells of the latest batch, by row."""
 
-    def __init__(self, paths: Sequence[Path], counts: Sequence[int], column: str) -> None:
-        self.paths = paths
-        self._counts = counts
-        self._column = column
-        self._batches: Iterator[dict[int, Any]] = iter(())
-        self._held: dict[int, Any] = {}
-        """The cells of the latest batch, by row."""
+    _ROWS_PER_READ = 128
 
     def read(self, rows: Sequence[int], preprocessing: Preprocessing) -> Tensor:
         encoded = {row: self._bytes(row) for row in sorted(rows)}
@@ -57,7 +55,7 @@ class ParquetColumn:
         return encoded
 
     def _batches_from(self, row: int) -> Iterator[dict[int, Any]]:
-        for path, count, end in zip(self.paths, self._counts, accumulate(self._counts), strict=True):
+        for path, count, end in zip(self.paths, self.counts, accumulate(self.counts), strict=True):
             if row < end:
                 yield from self._batches_in(path, end - count, row)
 
@@ -68,7 +66,7 @@ class ParquetColumn:
                 if start + (size := file.metadata.row_group(group).num_rows) <= row:
                     start += size
                     continue
-                for batch in file.iter_batches(self._ROWS_PER_READ, [group], [self._column], use_threads=False):
+                for batch in file.iter_batches(self._ROWS_PER_READ, [group], [self.column], use_threads=False):
                     yield dict(enumerate(batch.column(0).to_pylist(), start))
                     start += len(batch)
 
@@ -120,12 +118,12 @@ def has_labels(source: Any, path: Path, request: Request) -> bool:
     with open_parquet(source) as file:
         label = _label_column(_first_rows(file, path), file.schema_arrow, request)
         first_labels = file.read_row_group(0, [label]).column(0).to_pylist() if label else []
-    return any(value not in _WITHHELD for value in first_labels)
+    return any(value not in WITHHELD for value in first_labels)
 
 
 def _checked(data: Dataset, label: str | None, path: Path) -> Dataset:
     used = [data.labels[row] for row in data.rows] if data.labels else []
-    if all(value in _WITHHELD for value in used):
+    if all(value in WITHHELD for value in used):
         return replace(data, labels=None)
     require(
         all(isinstance(value, int | str) for value in used),
@@ -133,7 +131,7 @@ def _checked(data: Dataset, label: str | None, path: Path) -> Dataset:
     )
     # The rows of another split, whose labels are withheld, still need an entry.
     in_use = set(data.rows)
-    labels = [used[0] if one in _WITHHELD and row not in in_use else one for row, one in enumerate(data.labels or ())]
+    labels = [used[0] if one in WITHHELD and row not in in_use else one for row, one in enumerate(data.labels or ())]
     return replace(data, labels=labels)
 
 
@@ -174,7 +172,7 @@ def _column(files: Sequence[Path], name: str) -> list[Any]:
 
 
 def _picture_columns(schema: Any) -> list[str]:
-    return [field.name for field in schema if "binary" in str(field.type)]
+    return [column.name for column in schema if "binary" in str(column.type)]
 
 
 def _features(schema: Any) -> dict[str | None, Any]:

@@ -19,7 +19,7 @@ from epsball.data.dataset import Dataset, Label, check_range, many_unreadable, w
 from epsball.data.decoding import viewed
 from epsball.data.formats.arrays import channels_first
 from epsball.data.sampling import is_shuffled, sample
-from epsball.data.sources import Spool, Tensors
+from epsball.data.sources import Spool, checked_images, raises
 from epsball.runtime.messages import EpsballError, first_line, require, warn
 
 Example = tuple[Any, Any]
@@ -66,13 +66,17 @@ def _sampled(stream: Any, source: Any, skip: int, limit: int | None) -> Iterator
     check_range(skip, limit, len(indices))
     rows = range(len(indices))[skip:][:limit]
     labels = _labels_if_ordered(stream, source, indices) if len(rows) < len(indices) else None
-    chosen = rows if labels is None else sample(labels, skip, limit)
+    chosen = rows if labels is None else sample(range(len(indices)), labels, skip, limit)
     wanted = [indices[row] for row in chosen]
     try:
         yield from zip(chosen, _examples(stream, wanted), strict=False)
     except OSError as error:
         files = getattr(source, "imgs", None)  # ImageFolder's paths
-        failed = [str(files[index][0]) if files else f"number {index}" for index in wanted if _fails(source, index)]
+        failed = [
+            str(files[index][0]) if files else f"number {index}"
+            for index in wanted
+            if raises(OSError, source.__getitem__, index)
+        ]
         if len(failed) < 2:
             raise
         raise many_unreadable(failed, first_line(error)) from error
@@ -130,14 +134,6 @@ def _listed_labels(source: Any) -> list[Label] | None:
     return None
 
 
-def _fails(source: Any, index: Any) -> bool:
-    try:
-        source[index]
-    except OSError:
-        return True
-    return False
-
-
 def _examples(stream: Any, indices: Sequence[Any] | None) -> Iterator[Example]:
     if not isinstance(stream, torch_data.DataLoader):
         yield from map(_parts, stream if indices is None else (stream[index] for index in indices))
@@ -160,7 +156,7 @@ def _pixels(image: Any, row: int) -> Tensor:
         isinstance(image, Tensor | np.ndarray),
         f"An image is a tensor, an array or a PIL image, not {type(image).__name__}.",
     )
-    return Tensors(channels_first(image, "The data set's images", batched=False)).images[0]
+    return checked_images(channels_first(image, "The data set's images", batched=False))[0]
 
 
 def _label(label: Any) -> Label | None:

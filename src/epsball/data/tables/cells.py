@@ -32,7 +32,6 @@ FOREIGN = (".xml", ".gz", ".npz", ".pt", ".pth", ".feather", ".arrow")
 """Formats that are not read either, and hold labels too seldom to be suspected unless their name says so."""
 
 _SEPARATORS = "\t;|,"
-_MOST_TITLE_ROWS = 20
 _HEAD_ROWS = 200
 
 Row = tuple[int, list[str]]
@@ -92,7 +91,7 @@ def read_table(path: Path, named: Collection[str] = ()) -> Table:
     if suffix in _JSON:
         return from_records(path, json_records(text, path))
     whole = Table(path, None, partial(_rows, text, _separator(text, path), path))
-    start = [cells for _, cells in islice(whole.body(), _MOST_TITLE_ROWS + 1)]
+    start = [cells for _, cells in islice(whole.body(), headers.MOST_TITLE_ROWS + 1)]
     if (at := _header_row(start, named)) is None:
         return whole
     return Table(path, start[at], lambda: islice(whole.body(), at + 1, None), headerless=whole)

@@ -13,6 +13,9 @@ from epsball.data.tables.cells import Row, Table, cell, column_of
 from epsball.data.tables.file_names import FileIndex, as_number
 from epsball.runtime.messages import EpsballError, note, option, require
 
+WITHHELD = (None, -1, "")
+"""What stands in for a label that a test split does not give."""
+
 _FLAG_VALUES = {"0": False, "1": True, "false": False, "true": True}
 _BOXES = re.compile(rf"({WORDNET_ID.pattern})( [\d.]+){{4}}( \1( [\d.]+){{4}})*")
 _BOX_COLUMNS = 4
@@ -127,13 +130,9 @@ def labelling(
 ) -> Labelling:
     """The labels of these rows. `folders` are those that their images lie in, which may be classes too."""
     free = [column for column in range(len(table.keys)) if column not in taken]
-
-    def values(column: int) -> list[Label]:
-        return list(map(as_label, column_of(rows, column)))
-
     if request.label_column:
         named = named_column(table, request.label_column, "label_column")
-        return Labelling(values(named), named)
+        return Labelling(labels_in(rows, named), named)
     free_keys = {table.keys[column] for column in free} - ({"y"} if "x" in table.keys else set())
     if (column := known_column(table, [key for key in headers.LABEL if key in free_keys])) is not None:
         require(
@@ -142,18 +141,24 @@ def labelling(
     elif (one_hot := _one_hot(table, rows, free)) is not None:
         return one_hot
     else:
-        column = _guess(table, {column: values(column) for column in free}, folders)
+        column = _guess(table, {column: labels_in(rows, column) for column in free}, folders)
         note(
             f"Column {table.title(column)} of {table.path.name} is taken for the labels. "
             f"{option('label_column')} gives another."
         )
-    labels = values(column)
+    labels = labels_in(rows, column)
     worded = (other for other in free if other != column and headers.LABEL_LIKE.search(table.keys[other]))
-    names = (_class_names(labels, values(other)) for other in worded if table.keys[other] not in headers.TARGET)
+    names = (
+        _class_names(labels, labels_in(rows, other)) for other in worded if table.keys[other] not in headers.TARGET
+    )
     return Labelling(labels, column, next(filter(None, names), None))
 
 
-def as_label(text: str) -> Label:
+def labels_in(rows: Sequence[Row], column: int) -> list[Label]:
+    return list(map(_as_label, column_of(rows, column)))
+
+
+def _as_label(text: str) -> Label:
     boxes = _BOXES.fullmatch(text)  # ImageNet's solution files follow the class with each object's box
     return boxes[1] if boxes else as_number(text.replace("\xa0", " "))
 

@@ -2,6 +2,9 @@
 
 import re
 
+MOST_TITLE_ROWS = 20
+"""Above a header."""
+
 # Each in order of preference.
 IMAGE = ("filename", "filepath", "file", "imagepath", "path", "imagename", "imageid", "image", "img", "id", "name")
 LABEL = (

@@ -22,19 +22,19 @@ from epsball.data.splits import (
 from epsball.data.tables import headers
 from epsball.data.tables.cells import Row, Table, cell, column_of
 from epsball.data.tables.columns import (
+    WITHHELD,
     NoImages,
     Withheld,
-    as_label,
     image_column,
     known_column,
     labelling,
+    labels_in,
     split_column,
     split_of,
 )
 from epsball.data.tables.file_names import FileIndex, as_number
 from epsball.runtime.messages import note, some_of, warn
 
-_WITHHELD = {"", -1}
 _LONGEST_NAME = 5000
 
 
@@ -56,8 +56,9 @@ def listed(table: Table, folder: Path, files: FileIndex, request: Request, expec
         parts = _splits_by_folder(names, request)
     else:
         parts = [split_of(table.keys[split], text) for text in column_of(rows, split)]
-    found = labelling(table, rows, (image, split), request, _class_folders(names, parts))
-    labelled = {part for part, label in zip(parts, found.labels, strict=True) if label not in _WITHHELD}
+    class_folders = [_class_folder(name.rpartition("/")[0], part) for name, part in zip(names, parts, strict=True)]
+    found = labelling(table, rows, (image, split), request, class_folders)
+    labelled = {part for part, label in zip(parts, found.labels, strict=True) if label not in WITHHELD}
     if not labelled and kind_of(table.path.stem) == "test":
         raise Withheld(f"{table.path} withholds its labels.")
 
@@ -149,13 +150,9 @@ def _folders_of(parent: str) -> list[str]:
     return [split_name(folder) for folder in parent.split("/") if folder]
 
 
-def _class_folders(names: list[str], parts: list[str]) -> list[str]:
-    """Each image's folder, without what cannot be a class."""
-    return [_class_folder(name.rpartition("/")[0], part) for name, part in zip(names, parts, strict=True)]
-
-
 @lru_cache(maxsize=2**16)
 def _class_folder(parent: str, split: str) -> str:
+    """An image's folder, without what cannot be a class."""
     return "/".join(folder for folder in _folders_of(parent) if folder != split and not names_no_class(folder))
 
 
@@ -169,5 +166,5 @@ def _targets(table: Table, rows: list[Row], label: int | None) -> list[Label] | 
     column = known_column(table, headers.TARGET)
     if column is None or column == label or label is None:
         return None
-    targets = list(map(as_label, column_of(rows, column)))
+    targets = labels_in(rows, column)
     return None if "" in targets else targets
