@@ -5,7 +5,7 @@ import toys
 from torch.nn import functional as F
 
 import epsball as eb
-from epsball.training.images import augmented
+from epsball.training.batches import augmented
 
 
 def test_augmentation_mirrors_and_shifts():

@@ -14,7 +14,7 @@ from epsball.training import recipes
 from epsball.training.searches import KurakinBim
 
 
-@pytest.mark.parametrize("recipe", [*recipes.METHODS, "fgsm-bim", "trades+awp", recipes.DEFAULT])
+@pytest.mark.parametrize("recipe", [*recipes.METHODS, "fgsm-bim", "trades+awp", "n-fgsm+gce"])
 def test_every_recipe_learns(recipe):
     options = {"count": 104, "epochs": 4, "learning_rate": 0.02}
     if recipe == "ddpm":  # it learns its own answers, so it must keep what it knew

@@ -7,7 +7,7 @@ import pytest
 import toys
 
 import epsball as eb
-from epsball.training import recipes, validation
+from epsball.training import validation
 from epsball.training.loop import Trainer
 from epsball.training.step import Backpropagation
 
@@ -18,7 +18,7 @@ class Trained(Exception):
     """Leaves a job between its last epoch and its final evaluation."""
 
 
-def train(recipe=recipes.DEFAULT, model=UNTRAINED, count=40, **options):
+def train(recipe="n-fgsm+gce", model=UNTRAINED, count=40, **options):
     defaults = {"eps": "8/255", "epochs": 2, "steps": 2, "batch_size": 16, "validation": 8}
     return eb.train(model, *toys.stripes(count), recipe, **defaults | options)
 

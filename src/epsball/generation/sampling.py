@@ -43,7 +43,6 @@ class Generator:
         chosen = SAMPLERS[sampler]
         self._seed = seed
         self._steps = chosen.steps if steps is None else steps
-        require(1 <= self._steps <= 1000, f"Sampling takes 1 to 1000 steps, not {self._steps}.")
         self._device = device
         self._pipeline = pipelines.load(name).to(device)
         self._scheduler = pipelines.scheduler_for(self._pipeline, chosen.scheduler, chosen.options)

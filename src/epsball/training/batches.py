@@ -1,4 +1,4 @@
-"""The minibatches of one epoch. Their order depends on the seed and the epoch, not on the number of processes."""
+"""An epoch's minibatches and their augmentation. Both depend on the seed, and not on the number of processes."""
 
 import math
 from collections.abc import Iterator
@@ -6,12 +6,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from epsball.core.batch import per_image
 from epsball.core.rng import Rng
 from epsball.models.classifier import Classifier
 from epsball.runtime.distributed import process_group
 from epsball.runtime.messages import require
-from epsball.training.images import ImageSet
 from epsball.training.plan import Plan
+from epsball.training.training_data import ImageSet
 
 _FIRST_GENERATED_ID = 2**40
 
@@ -55,3 +56,19 @@ def _own_share(
     rows = images.rows[order[:, (group.rank - first_column) % group.size :: group.size]]
     for ids, labels in zip(rows.to(images.pixels.device), images.labels[rows].to(images.pixels.device), strict=True):
         yield classifier.place(images.pixels[ids]), labels.to(classifier.device), ids.to(classifier.device) + first_id
+
+
+def augmented(images: Tensor, kind: str, rng: Rng) -> Tensor:
+    """Mirrors half of the images, and with "crop" also shifts each by up to an eighth of its side."""
+    if kind == "none":
+        return images
+    images = images.lerp(images.flip(3), per_image(rng.at("flip").integers(2).to(images.dtype)))
+    if kind == "crop":
+        for axis in (2, 3):
+            length = images.shape[axis]
+            shifts = rng.at("shift", axis).integers(2 * (length // 8) + 1) - length // 8
+            source = (torch.arange(length, device=images.device) + shifts[:, None]).abs()
+            source = length - 1 - (length - 1 - source).abs()  # reflected at both edges
+            along_axis = (-1, 1) if axis == 2 else (1, -1)
+            images = images.gather(axis, source.view(len(images), 1, *along_axis).expand_as(images))
+    return images

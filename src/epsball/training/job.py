@@ -28,12 +28,11 @@ from epsball.runtime.distributed import process_group
 from epsball.runtime.messages import option, require, silenced, warn
 from epsball.training import checkpoints
 from epsball.training.adapting import Adapted, adapt, private_copy
-from epsball.training.images import ImageSet
 from epsball.training.loop import Trainer
 from epsball.training.plan import Plan
 from epsball.training.recipes import Phase
 from epsball.training.scoring import before_and_after
-from epsball.training.training_data import TrainingData, held_out_count, read_images, relabelled, split
+from epsball.training.training_data import ImageSet, TrainingData, held_out_count, read_images, relabelled, split
 from epsball.training.validation import accuracy
 
 

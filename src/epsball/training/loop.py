@@ -23,14 +23,13 @@ from epsball.runtime.messages import EpsballError, logger, option, require, sile
 from epsball.runtime.progress import bar
 from epsball.training import validation
 from epsball.training.adapting import Adapted, private_copy
-from epsball.training.batches import minibatches, steps_per_epoch
-from epsball.training.images import ImageSet, augmented
+from epsball.training.batches import augmented, minibatches, steps_per_epoch
 from epsball.training.losses import Batch
 from epsball.training.optimisers import Optimiser, update_moving_average
 from epsball.training.plan import Plan, epochs_of
 from epsball.training.recipes import Phase
 from epsball.training.step import Backpropagation, perturbed
-from epsball.training.training_data import TrainingData, perturbed_once, relabelled
+from epsball.training.training_data import ImageSet, TrainingData, perturbed_once, relabelled
 
 _EPS_WARM_UP = 0.15
 """The share of the first phase over which eps grows from zero. A full budget at once can stall a fresh network."""

@@ -10,7 +10,6 @@ from epsball.runtime.messages import require, unknown
 from epsball.training.losses import Generalised, Mart, Standard, Trades, TrainingLoss
 from epsball.training.searches import KurakinBim, NoisyFgsm
 
-DEFAULT = "n-fgsm+gce"
 _PHASE_OPTIONS = ("epochs", "eps", "clean")
 
 

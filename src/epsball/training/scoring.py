@@ -14,8 +14,8 @@ from epsball.results.outputs import Example
 from epsball.results.shards import ShardStore
 from epsball.runtime.messages import silenced
 from epsball.training import validation
-from epsball.training.images import ImageSet
 from epsball.training.loop import Trainer
+from epsball.training.training_data import ImageSet
 
 _SHOWN_IMAGES = 2
 

@@ -1,7 +1,11 @@
-"""The sets of images that a training job reads, holds out, relabels or perturbs once."""
+"""The sets of images that training reads, holds out, relabels or perturbs, kept where they are quickest to reach."""
 
+import math
+import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,10 +19,31 @@ from epsball.models.classifier import Classifier
 from epsball.models.fast.model import FastModel
 from epsball.models.model import Model
 from epsball.runtime.messages import EpsballError, require, warn
-from epsball.training.images import ImageSet, gathered
+from epsball.runtime.progress import bar
 from epsball.training.step import perturbed
 
 _MOST_HELD_OUT = 1000
+_MOST_IN_MEMORY = 2**31
+_VALUES_AT_ONCE = 2**21
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    """`rows` picks the images in use, so subsets share their pixels."""
+
+    pixels: Tensor
+    labels: Tensor
+    rows: Tensor
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def subset(self, positions: Tensor) -> "ImageSet":
+        return replace(self, rows=self.rows[positions])
+
+    def take(self, positions: Tensor | slice) -> tuple[Tensor, Tensor]:
+        rows = self.rows[positions]
+        return self.pixels[rows.to(self.pixels.device)], self.labels[rows]
 
 
 @dataclass(frozen=True)
@@ -35,7 +60,7 @@ def read_images(data: Dataset, model: Model, device: torch.device, title: str) -
     if samples.labels is None:
         raise EpsballError(f"The {title} have no labels.")
     like = data.read(data.rows[:1], samples.preprocessing)
-    pixels = gathered(f"Reading the {title}", like, len(data), lambda rows: samples.pixels(data.rows[rows]), device)
+    pixels = _gathered(f"Reading the {title}", like, len(data), lambda rows: samples.pixels(data.rows[rows]), device)
     return ImageSet(pixels, samples.labels, torch.arange(len(data)))
 
 
@@ -74,5 +99,29 @@ def perturbed_once(images: ImageSet, fast_model: FastModel, search: Ascent, thre
         rng = Rng.seeded(seed, images.rows[rows].to(device)).at("once")
         return perturbed(fast_model, search, threat, classifier.place(pixels), labels.to(device), rng)
 
-    pixels = gathered("Perturbing the training set", classifier.example.half(), len(images), attacked, device)
+    pixels = _gathered("Perturbing the training set", classifier.example.half(), len(images), attacked, device)
     return ImageSet(pixels, images.labels[images.rows], torch.arange(len(images)))
+
+
+def _gathered(title: str, like: Tensor, count: int, read: Callable[[slice], Tensor], device: torch.device) -> Tensor:
+    """`count` images shaped like the batch `like`: on a GPU if they fit easily, in a mapped file if they are many."""
+    shape = (count, *like.shape[1:])
+    size = math.prod(shape) * like.dtype.itemsize
+    if like.dtype != torch.float64 and size < _free_memory(device) / 4:  # not every device has float64
+        pixels = torch.empty(shape, dtype=like.dtype, device=device)
+    elif size > _MOST_IN_MEMORY:
+        with tempfile.TemporaryFile() as file:
+            pixels = torch.from_numpy(np.memmap(file, np.uint8, "w+", shape=size)).view(like.dtype).view(shape)
+    else:
+        pixels = torch.empty(shape, dtype=like.dtype)
+    with bar(title, count, shared=False) as advance:
+        for rows in chunks(count, max(_VALUES_AT_ONCE // like[0].numel(), 1)):
+            pixels[rows] = read(rows)
+            advance(rows.stop - rows.start)
+    return pixels
+
+
+def _free_memory(device: torch.device) -> int:
+    """0 for the CPU, and for devices that share its memory."""
+    module = torch.get_device_module(device)
+    return int(module.mem_get_info(device)[0]) if hasattr(module, "mem_get_info") else 0

@@ -19,7 +19,7 @@ from epsball.evaluation.settings import Settings
 from epsball.models.fast.model import FastModel
 from epsball.results.shards import ShardStore, ShardTable
 from epsball.runtime.messages import warn
-from epsball.training.images import ImageSet
+from epsball.training.training_data import ImageSet
 
 FGSM = Ascent(steps=1, share=1)
 _MULTI_STEP = parse_attack("apgd(steps=10)")

@@ -14,7 +14,7 @@ KINDS = {
     "generate": "generate:GenerationReport",
     "heads": "base:Report",
     "study": "study:StudyReport",
-    "plan": "plan:PlanReport",
+    "plan": "study:PlanReport",
 }
 """By a summary's "kind". They are named and not imported, since plotting libraries are slow to load."""
 

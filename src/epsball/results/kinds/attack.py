@@ -5,8 +5,7 @@ from dataclasses import replace
 
 from epsball.results.kinds.base import Printed
 from epsball.results.kinds.transfer import FoolingReport, success
-from epsball.results.report.formatting import percent, with_interval
-from epsball.results.report.layout import Labels, Measurement, ResultTable
+from epsball.results.report.layout import Labels, Measurement, ResultTable, percent, with_interval
 
 
 class AttackReport(FoolingReport):

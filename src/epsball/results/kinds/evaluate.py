@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from epsball.results.kinds.base import MeasuredReport, Printed
 from epsball.results.report import charts
-from epsball.results.report.formatting import with_interval
-from epsball.results.report.layout import Measurement, Quantity
+from epsball.results.report.layout import Measurement, Quantity, with_interval
 
 
 class EvaluationReport(MeasuredReport):

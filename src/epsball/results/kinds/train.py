@@ -6,8 +6,7 @@ from itertools import pairwise
 
 from epsball.results.kinds.base import MeasuredReport, Printed
 from epsball.results.report import charts
-from epsball.results.report.formatting import points, with_interval
-from epsball.results.report.layout import Measurement, Quantity
+from epsball.results.report.layout import Measurement, Quantity, points, with_interval
 
 _CURVES = (
     ("clean_accuracy", "Clean", "#777"),

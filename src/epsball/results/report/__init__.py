@@ -6,7 +6,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from epsball.results.folder import read_summary
 from epsball.results.kinds import report_of
-from epsball.results.report import exports, formatting, pictures
+from epsball.results.report import exports, layout, pictures
 from epsball.runtime.files import write_atomically
 from epsball.runtime.messages import printable, require
 
@@ -21,9 +21,7 @@ def write_report(folder: Path) -> Path:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters.update(
-        percent=formatting.percent, span=formatting.span, points=formatting.points, heat=pictures.heat
-    )
+    templates.filters.update(percent=layout.percent, span=layout.span, points=layout.points, heat=pictures.heat)
     templates.globals.update(report=report, run=report.summary, gallery=pictures.Gallery(folder / "gallery"))
     path = folder / "report.html"
     write_atomically(path, printable(templates.get_template(report.template).render()).encode())

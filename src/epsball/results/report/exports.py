@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 
-from epsball.results.report.formatting import points, span
-from epsball.results.report.layout import Entry, Quantity, ResultTable
+from epsball.results.report.layout import Entry, Quantity, ResultTable, points, span
 from epsball.runtime.messages import one_line
 
 _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {

@@ -1,4 +1,4 @@
-"""A table of figures that says what they are. The study's page, the terminal and every export show these."""
+"""Figures as text, and the table that says what they are. The page, the terminal and every export show these."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -175,3 +175,19 @@ def in_words(conditions: dict[str, str]) -> str:
 
 def unique(texts: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(texts))
+
+
+def percent(rate: float | None) -> str:
+    return "n/a" if rate is None else f"{100 * rate:.1f}%"
+
+
+def span(interval: Sequence[float]) -> str:
+    return f"{100 * interval[0]:.1f} to {100 * interval[1]:.1f}"
+
+
+def with_interval(rate: float | None, interval: Sequence[float]) -> str:
+    return percent(rate) if rate is None else f"{percent(rate)} ({span(interval)})"
+
+
+def points(difference: float) -> str:
+    return f"{100 * difference:+.1f}"
