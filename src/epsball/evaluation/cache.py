@@ -31,15 +31,9 @@ class ResultCache:
 
     def __init__(self, shards: ShardStore) -> None:
         self.shards = shards
-        self._keys: dict[Classifier, str | None] = {}
         self._witnesses = shards.table("witnesses")
         self.identity = cache(Identity)
-
-    def key(self, classifier: Classifier) -> str | None:
-        """What the model's results are stored under, or None if they are not stored."""
-        if classifier not in self._keys:
-            self._keys[classifier] = None if self.shards.folder is None else self._checked_key(classifier)
-        return self._keys[classifier]
+        self.key = cache(self._checked_key)
 
     def table(self, kind: str, classifier: Classifier, *settings: object) -> ShardTable:
         key = self.key(classifier)
@@ -64,6 +58,9 @@ class ResultCache:
         self._witnesses.add([{"key": f"{key}-{kind}", "image": images[chosen], "scores": scores.tolist()}])
 
     def _checked_key(self, classifier: Classifier) -> str | None:
+        """What the model's results are stored under, or None if they are not stored."""
+        if self.shards.folder is None:
+            return None
         name = classifier.model.name
         if not self._is_identified(classifier):
             note(

@@ -15,7 +15,6 @@ from torch import Tensor
 from epsball.attacks.attack import Attack
 from epsball.attacks.attacker import Attacker, pool_size, precision_for
 from epsball.attacks.driver import EarlyStop, Outcome
-from epsball.attacks.searches.compositions import settled
 from epsball.core.batch import select
 from epsball.core.hashing import digest
 from epsball.core.losses import Goal
@@ -96,8 +95,8 @@ class Runner:
         search = attack.search
         precision = precision_for(self.settings.precision, threat, classifier.example, search.needs_exact_scores)
         fast_model = self.fast_model(classifier, precision, search.needs_gradients)
-        attack = settled(attack, fast_model, threat)
-        attacker = Attacker(fast_model, attack, threat, self.settings.seed, white_box, quantize)
+        settled = attack.settled(fast_model, threat)
+        attacker = Attacker(fast_model, settled, threat, self.settings.seed, white_box, quantize)
         attacker.check()
         return attacker
 

@@ -74,7 +74,9 @@ def _source_forwards(cell: Cell, images: int) -> float:
 
 
 def _forwards(attack: Attack) -> float:
-    per_step = getattr(attack.search, "readings", 1) * math.prod(view.copies for view in attack.objective.views)
+    per_step = getattr(attack.search, "evaluations_per_step", 1) * math.prod(
+        view.copies for view in attack.objective.views
+    )
     passes = attack.passes or attack.search.steps * per_step * attack.restarts * max(attack.rivals, 1)
     return passes * (2 if attack.search.needs_gradients else 1)
 

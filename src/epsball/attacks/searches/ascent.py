@@ -36,12 +36,12 @@ class Ascent(Search[AscentState]):
     stops_early: ClassVar[bool] = False
 
     @property
-    def readings(self) -> int:
+    def evaluations_per_step(self) -> int:
         """How often a step evaluates the objective."""
         return 1 + sum(rule.extra_gradients for rule in self.rules)
 
     def steps_within(self, evaluations: int) -> int:
-        return evaluations // self.readings
+        return evaluations // self.evaluations_per_step
 
     def step_size_for(self, threat: Threat) -> float:
         return self.step_size or threat.eps * (self.share or max(2.5 / self.steps, 1 / 8))

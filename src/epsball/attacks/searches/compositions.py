@@ -14,8 +14,6 @@ _SMALL_SIDE = 96
 _LIGHT_MASK = configured(MODIFIERS["ma"], "ma", {"keep": "0.99"})
 """On top of the views of `auto`, a mask of the usual strength costs up to 13 points."""
 
-settled = Attack.settled
-
 
 @dataclass(frozen=True)
 class Composition:

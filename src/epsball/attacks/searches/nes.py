@@ -31,8 +31,8 @@ class Nes(Ascent):
     stops_early = True
 
     @property
-    def readings(self) -> int:
-        return super().readings + 2 * self.pairs
+    def evaluations_per_step(self) -> int:
+        return super().evaluations_per_step + 2 * self.pairs
 
     def step(self, state: AscentState, problem: Problem, index: int) -> AscentState:
         state = super().step(state, problem, index)

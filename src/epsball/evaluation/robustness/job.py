@@ -24,7 +24,7 @@ from epsball.evaluation.settings import Settings, provenance
 from epsball.models.model import Model
 from epsball.results.outputs import Example
 from epsball.results.shards import ShardStore
-from epsball.runtime.messages import require, unknown
+from epsball.runtime.messages import require
 
 _SHOWN_IMAGES = 6
 _SHOWN_PER_STAGE = 2
@@ -59,8 +59,6 @@ class Robustness:
         illustrated: bool,
         attacks: Sequence[Attack] = (),
     ) -> "Robustness":
-        if suite not in SUITES:
-            raise unknown("suite", suite, SUITES)
         require(bool(threats), "Give at least one eps.")
         rising = sorted(set(threats), key=lambda threat: threat.eps)
         require(rising[0].takes_small_steps, f"evaluate has no suite for {rising[0].norm}. Use attack, as with jsma.")
