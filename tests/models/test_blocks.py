@@ -17,8 +17,8 @@ IMAGES, LABELS = toys.problem(toys.cnn(), 12)
 def test_an_edit_runs_at_every_place_in_a_block(build, where):
     @dataclass(frozen=True)
     class Halve(eb.Edit):
-        def applied(self, surrogate, at):
-            return surrogate.blocks.editing(where, lambda values, site: values / 2)
+        def applied(self, fast_model, at):
+            return fast_model.blocks.editing(where, lambda values, site: values / 2)
 
     model = build()
     plain, edited = (eb.attack(model, IMAGES, None, one).images for one in ("fgsm", eb.parse_attack("fgsm") + Halve()))

@@ -20,6 +20,13 @@ def test_a_model_resizes_only_input_of_another_size_and_never_crops():
     assert seen[1][..., -1].min() > -2
 
 
+def test_an_ensemble_takes_no_normalisation_of_its_own():
+    members = [toys.cnn(), toys.cnn(seed=1)]
+    for ensemble in (members, eb.load(members)):  # jobs run the members one by one, and would leave it out
+        with pytest.raises(eb.EpsballError, match="each member with its own mean and std"):
+            eb.load(ensemble, mean=0.5, std=0.25)
+
+
 @pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.", "module._orig_mod."])
 @pytest.mark.parametrize("key", [None, "state_dict"])
 def test_checkpoints_load_however_they_were_saved(tmp_path, prefix, key):

@@ -171,7 +171,7 @@ def test_a_batch_of_one_cannot_be_halved():
 
 
 @pytest.mark.parametrize(("has_nccl", "backend"), [(True, "cpu:gloo,cuda:nccl"), (False, "gloo")])
-def test_a_team_with_gpus_asks_for_nccl_only_where_it_exists(has_nccl, backend, monkeypatch):
+def test_processes_with_gpus_ask_for_nccl_only_where_it_exists(has_nccl, backend, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("RANK", "0")
     answers = {"cuda.is_available": True, "cuda.device_count": 2, "cuda.set_device": None}

@@ -73,7 +73,7 @@ def launch(nodes, *arguments):
 
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("team")
+    folder = tmp_path_factory.mktemp("processes")
     images = toys.pictures(13, (3, 340, 340))
     toys.save_arrays(folder / "large.npz", images, None)
     toys.save_stripes(folder / "small.npz", 30)

@@ -1,6 +1,6 @@
 """Running the user's model on a device, in eval mode and full precision, and leaving it as it was."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from epsball.core.threats import from_levels
-from epsball.models.intercepting import Call, Interceptor, tensors_in
+from epsball.models.fast.trace import Trace
 from epsball.models.model import Model, mean_logits
 from epsball.runtime.devices import Device, pick_device
 from epsball.runtime.isolation import evaluating
@@ -23,17 +23,25 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class _Slot:
-    """Where a module keeps a tensor: among its parameters, its buffers or its plain attributes."""
+    """Where a module keeps a value: among its parameters, its buffers or its plain attributes."""
 
-    table: Any
+    table: dict[str, Any]
     name: str
 
-    def get(self) -> Tensor:
-        tensor: Tensor = self.table[self.name]
-        return tensor
+    def get(self) -> Any:
+        return self.table[self.name]
 
-    def put(self, tensor: Tensor) -> None:
-        self.table[self.name] = tensor
+    def put(self, value: Any) -> None:
+        self.table[self.name] = value
+
+
+@contextmanager
+def _replaced(stand_ins: Iterable[tuple[_Slot, Any]]) -> Iterator[None]:
+    with ExitStack() as restore:
+        for slot, stand_in in stand_ins:
+            restore.callback(slot.put, slot.get())
+            slot.put(stand_in)
+        yield
 
 
 class BorrowedModel:
@@ -58,11 +66,9 @@ class BorrowedModel:
         """[images, columns] of the model's own output, under the given modes."""
         inputs = images.to(self.device, copy=True)  # some models normalise in place
         with self.in_place(), ExitStack() as stack:
-            for slot in self._updated_buffers:
-                stack.callback(slot.put, slot.get())
-                slot.put(slot.get().clone())
+            stack.enter_context(_replaced((slot, slot.get().clone()) for slot in self._updated_buffers))
             if inputs.requires_grad:
-                stack.enter_context(_without_checkpointing())
+                stack.enter_context(_replaced(_WITHOUT_CHECKPOINTING))
             for mode in modes:
                 stack.enter_context(mode)
             output: Tensor = self.model(inputs)
@@ -81,10 +87,7 @@ class BorrowedModel:
     @contextmanager
     def in_place(self) -> Iterator[None]:
         """Eval mode, with the stand-ins in their slots."""
-        with evaluating(self._modules), ExitStack() as restore:
-            for slot, stand_in in self.stand_ins:
-                restore.callback(slot.put, slot.get())
-                slot.put(stand_in)
+        with evaluating(self._modules), _replaced(self.stand_ins):
             yield
 
     @contextmanager
@@ -94,14 +97,15 @@ class BorrowedModel:
         saved: list[tuple[_Slot, Tensor, Tensor, int]] = []
 
         def save_buffers(called: nn.Module, inputs: Any) -> None:
-            for module in () if called in seen else set(called.modules()) - seen:
-                seen.add(module)
-                for slot in _slots(module._buffers):
+            unseen = set() if called in seen else set(called.modules()) - seen
+            seen.update(unseen)
+            with torch._C.DisableTorchFunction():  # this is no part of the pass, so a trace must not count it
+                for slot in _slots(*(module._buffers for module in unseen)):
                     if not (buffer := slot.get()).is_inference():
                         saved.append((slot, buffer, buffer.clone(), buffer._version))
 
         try:
-            with nn.modules.module.register_module_forward_pre_hook(_unobserved(save_buffers)):
+            with nn.modules.module.register_module_forward_pre_hook(save_buffers):
                 yield
         finally:
             for slot, buffer, before, version in saved:
@@ -136,24 +140,14 @@ def training(model: nn.Module) -> Iterator[None]:
         model.eval()
 
 
-def _unobserved(hook: Callable[[nn.Module, Any], None]) -> Callable[[nn.Module, Any], None]:
-    """What the hook does is no part of the pass, so a trace must not count it."""
-
-    def run(module: nn.Module, inputs: Any) -> None:
-        with torch._C.DisableTorchFunction():
-            hook(module, inputs)
-
-    return run
-
-
 def placements(model: Model, example: Tensor, asked: Device) -> Iterator[BorrowedModel]:
     """The model on its best device, and then, if it fails there, on those that hold tensors which cannot be moved."""
     first = BorrowedModel(model, _preferred_device(model, example) if asked in (None, "auto") else pick_device(asked))
     yield first
-    read = _DevicesRead()
+    trace = Trace()
     with suppress(Exception):  # it fails as it did before, and this time shows where its tensors are
-        first.first_pass(first.place(example), read)
-    others = [device for device in read.devices if device != first.device]
+        first.first_pass(first.place(example), trace)
+    others = [device for device in trace.devices if device != first.device]
     # A function that calls NumPy reads no tensor of its own.
     yield from (BorrowedModel(model, device) for device in others or {_CPU} - {first.device})
 
@@ -165,17 +159,6 @@ def _preferred_device(model: Model, example: Tensor) -> torch.device:
         if device != _CPU:
             return device
     return pick_device(None) if isinstance(model.network, nn.Module) else _CPU
-
-
-class _DevicesRead(Interceptor):
-    def __init__(self) -> None:
-        super().__init__()
-        self.devices: dict[torch.device, None] = {}
-
-    def intercept(self, func: Call, /, *args: Any, **kwargs: Any) -> Any:
-        arguments = tensors_in((args, kwargs))
-        self.devices |= {tensor.device: None for tensor in arguments if tensor.ndim}
-        return func(*args, **kwargs)
 
 
 def _slots(*tables: Any) -> list[_Slot]:
@@ -205,26 +188,9 @@ def _stand_ins(model: Model, device: torch.device, dtype: torch.dtype) -> list[t
     return stand_ins
 
 
-@contextmanager
-def _without_checkpointing() -> Iterator[None]:
-    """Makes `torch.utils.checkpoint` a plain call.
-
-    It would run its part of the model again during the backward pass, when eval mode, the stand-ins, the tuned path
-    and an attack's edits have all ended. torch has no switch for it.
-    """
-
-    checkpointing = vars(torch.utils.checkpoint)
-    originals = {name: checkpointing[name] for name in _PLAIN_CALLS}
-    checkpointing.update(_PLAIN_CALLS)
-    try:
-        yield
-    finally:
-        checkpointing.update(originals)
-
-
 class _ReentrantCall:
     @staticmethod
-    def apply(function: Call, preserve_rng_state: bool, *arguments: Any) -> Any:
+    def apply(function: Callable[..., Any], preserve_rng_state: bool, *arguments: Any) -> Any:
         return function(*arguments)
 
 
@@ -232,8 +198,14 @@ def _non_reentrant_call(*arguments: Any, **options: Any) -> Iterator[None]:
     yield
 
 
-_PLAIN_CALLS: dict[str, Any] = {"CheckpointFunction": _ReentrantCall} | {
-    name: _non_reentrant_call
-    for name in vars(torch.utils.checkpoint)
-    if name.startswith("_checkpoint_without_reentrant")
-}
+_CHECKPOINTING = vars(torch.utils.checkpoint)
+_WITHOUT_CHECKPOINTING: list[tuple[_Slot, Any]] = [
+    (_Slot(_CHECKPOINTING, name), _ReentrantCall if name == "CheckpointFunction" else _non_reentrant_call)
+    for name in _CHECKPOINTING
+    if name == "CheckpointFunction" or name.startswith("_checkpoint_without_reentrant")
+]
+"""Stand-ins that make `torch.utils.checkpoint` a plain call.
+
+It would run its part of the model again during the backward pass, when eval mode, the other stand-ins, the tuned path
+and an attack's edits have all ended. torch has no switch for it.
+"""

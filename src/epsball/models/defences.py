@@ -9,6 +9,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
+from epsball.core.grammar import Bounded, within
 from epsball.runtime.messages import require
 
 
@@ -18,13 +19,10 @@ def _straight_through(images: Tensor, result: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Jpeg:
+class Jpeg(Bounded):
     """Compresses and decompresses the image (Guo et al., 2018)."""
 
-    quality: int = 75
-
-    def __post_init__(self) -> None:
-        require(1 <= self.quality <= 100, f"jpeg's quality is from 1 to 100, not {self.quality}.")
+    quality: int = within("[1, 100]", 75)
 
     def __call__(self, images: Tensor) -> Tensor:
         require(images.shape[1] in (1, 3), f"jpeg takes grey or RGB images, not {images.shape[1]} channels.")
@@ -38,13 +36,10 @@ class Jpeg:
 
 
 @dataclass(frozen=True)
-class BitDepth:
+class BitDepth(Bounded):
     """Rounds each value to fewer bits (Xu et al., 2018)."""
 
-    depth: int = 4
-
-    def __post_init__(self) -> None:
-        require(1 <= self.depth <= 8, f"bits' depth is from 1 to 8, not {self.depth}.")
+    depth: int = within("[1, 8]", 4)
 
     def __call__(self, images: Tensor) -> Tensor:
         top = 2**self.depth - 1
@@ -52,13 +47,10 @@ class BitDepth:
 
 
 @dataclass(frozen=True)
-class RandomResize:
+class RandomResize(Bounded):
     """Shrinks each image by a random amount and pads it back at a random place (Xie et al., 2018)."""
 
-    smallest: float = 0.9
-
-    def __post_init__(self) -> None:
-        require(0 < self.smallest <= 1, f"resize's smallest lies in (0, 1], not {self.smallest}.")
+    smallest: float = within("(0, 1]", 0.9)
 
     def __call__(self, images: Tensor) -> Tensor:
         size, across, down = torch.rand(3, len(images), device=images.device, dtype=images.dtype)

@@ -22,6 +22,8 @@ class Model(nn.Module):
 
     mean: Tensor | None
     std: Tensor | None
+    normalisation_is_guess: bool
+    """Nothing says which normalisation these weights were trained with."""
 
     def __init__(
         self,
@@ -33,13 +35,14 @@ class Model(nn.Module):
         class_names: Sequence[str] | None = None,
         size: tuple[int, int] | None = None,
         origin: str | None = None,
+        bgr: bool = False,
     ) -> None:
         super().__init__()
         self.network = network
         self.name = name
         self.preprocessing = preprocessing
         self.size = size or preprocessing.size
-        """The network's input size. A model trained on smaller images has those as its framing."""
+        """The network's input size. A model trained on smaller images has those in its `preprocessing`."""
         self.origin = origin
         """The name that builds this architecture again, if it has one."""
         self.new_heads: list[str] = []
@@ -54,14 +57,17 @@ class Model(nn.Module):
         """The user's word for what it computes, where that cannot be hashed."""
         self.capabilities: dict[str, Any] = {}
         """The user's word for fields of `Capabilities`, in place of the diagnosis."""
-        self.normalisation_is_guess = False
-        """Nothing says which normalisation these weights were trained with."""
         self.lacks_head = False
         """The network gives features, and no class scores."""
-        self.bgr = False
+        self.bgr = bgr
         """The network takes its channels in reverse order, and so do `mean` and `std`."""
         self.defences: tuple[Callable[[Tensor], Tensor], ...] = ()
         self.class_names = None if class_names is None else tuple(class_names)
+        self.training = getattr(network, "training", False)
+        self.set_normalisation(mean, std)
+
+    def set_normalisation(self, mean: Statistic | None, std: Statistic | None) -> None:
+        self.normalisation_is_guess = False
         device = next(self.parameters(), torch.empty(0)).device
         for key, value in (("mean", mean), ("std", std)):
             place = value.device if isinstance(value, Tensor) else "cpu"
@@ -70,7 +76,6 @@ class Model(nn.Module):
                 require(key == "mean" or bool((tensor > 0).all()), f"std must be positive, not {std}.")
                 require(float(tensor.max()) < 2, "mean and std apply to images in [0, 1]. Divide yours by 255.")
             self.register_buffer(key, None if tensor is None else tensor.to(device), persistent=False)
-        self.training = getattr(network, "training", False)
 
     @property
     def module(self) -> nn.Module:
@@ -97,8 +102,8 @@ class Model(nn.Module):
         return images
 
     def forward(self, images: Tensor) -> Tensor:
-        images, size = self.defended(images), self.size
-        if size is not None and images.shape[-2:] != size:
+        images = self.defended(images)
+        if (size := self.size) is not None and images.shape[-2:] != size:
             shrinks = size[0] < images.shape[-2] or size[1] < images.shape[-1]
             images = F.interpolate(images, size, mode="bilinear", antialias=shrinks)
         if self.bgr:
@@ -111,14 +116,18 @@ class Model(nn.Module):
 
     def describe_input(self) -> dict[str, Any]:
         """What happens to a picture before the network sees it, in a form fit for JSON."""
-        statistics = {"mean": self.mean, "std": self.std}
-        listed = {name: None if value is None else value.flatten().tolist() for name, value in statistics.items()}
-        steps: dict[str, Any] = {"framing": asdict(self.preprocessing), "size": self.size, "bgr": self.bgr, **listed}
-        steps["defences"] = [repr(defence) for defence in self.defences]
+        steps: dict[str, Any] = {
+            "framing": asdict(self.preprocessing),
+            "size": self.size,
+            "bgr": self.bgr,
+            "mean": None if self.mean is None else self.mean.flatten().tolist(),
+            "std": None if self.std is None else self.std.flatten().tolist(),
+            "defences": [repr(defence) for defence in self.defences],
+        }
         if hasattr(self.network, "transform_input"):
             steps["transform_input"] = bool(self.network.transform_input)
-        if isinstance(self.network, Ensemble):
-            steps["members"] = [member.describe_input() for member in self.network.members]
+        if self.members:
+            steps["members"] = [member.describe_input() for member in self.members]
         return steps
 
     def fingerprint(self) -> str:

@@ -97,13 +97,12 @@ def _log_odds(probabilities: Tensor) -> Tensor:
     return logs if probabilities.shape[1] > 1 else logs - (1 - probabilities).clamp_min(tiny).log()
 
 
+@dataclass(eq=False)
 class _LogitCapture(Interceptor):
     """Remembers what went into the last softmax or sigmoid, and into the last choice of a class."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.before_choice: Tensor | None = None
-        self._squash: tuple[Tensor, Tensor, int] | None = None
+    before_choice: Tensor | None = None
+    _squash: tuple[Tensor, Tensor, int] | None = None
 
     def intercept(self, func: Call, /, *args: Any, **kwargs: Any) -> Any:
         result = func(*args, **kwargs)

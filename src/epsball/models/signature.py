@@ -38,15 +38,15 @@ class Signature:
     """To few enough digits to be the same on any device."""
 
 
+@dataclass(eq=False)
 class Identity:
     """The hashes of one classifier, each worked out when it is first asked for."""
 
-    def __init__(self, classifier: Classifier) -> None:
-        self._classifier = classifier
+    classifier: Classifier
 
     @cached_property
     def weights(self) -> str:
-        return self._classifier.model.fingerprint()
+        return self.classifier.model.fingerprint()
 
     @cached_property
     def forward(self) -> Signature:
@@ -56,15 +56,15 @@ class Identity:
     def backward(self) -> Signature:
         """It also sees a change to the backward pass alone."""
         size = None
-        with _probing(self._classifier) as probes, torch.enable_grad():
+        with _probing(self.classifier) as probes, torch.enable_grad():
             probe = probes[:1].requires_grad_()
-            with _Graph(probe, self._classifier) as graph, suppress(RuntimeError):  # there may be no gradient
-                size = torch.autograd.grad(self._classifier.logits(probe).max(), probe)[0].abs().sum()
+            with _Graph(probe, self.classifier) as graph, suppress(RuntimeError):  # there may be no gradient
+                size = torch.autograd.grad(self.classifier.logits(probe).max(), probe)[0].abs().sum()
         return Signature(graph.hash, "", "" if size is None else f"{float(size):.2g}")
 
     def behaviour(self, with_gradient: bool = False) -> str:
         """What tells this model from another on any device."""
-        model = self._classifier.model
+        model = self.classifier.model
         gradient = self.backward.answers if with_gradient else None
         said = (model.version, *model.capabilities.items())
         return digest(self.weights, said, self.forward.structure, self.forward.answers, gradient)
@@ -74,10 +74,11 @@ class Identity:
         return digest(self.forward.structure, self._signature(in_training=True).structure)
 
     def _signature(self, in_training: bool = False) -> Signature:
-        classifier, trace = self._classifier, Trace()
+        classifier = self.classifier
+        trace = Trace()
+        mode = partial(training, classifier.model) if in_training else nullcontext
         with _probing(classifier) as probes, _Graph(probes, classifier) as graph:
             escapes = _Escapes(graph)
-            mode = partial(training, classifier.model) if in_training else nullcontext
             batches = probes.split(1 if classifier.capabilities.batch_dependent else 2)
             logits = torch.cat([classifier.logits(batch, mode(), trace, escapes) for batch in batches])
         top = logits.topk(2)
@@ -176,15 +177,14 @@ def _storage(tensor: Tensor) -> int:
     return id(tensor.untyped_storage())
 
 
+@dataclass(eq=False)
 class _Escapes(Interceptor):
     """Notices values from the image that leave torch, for NumPy or for an `if`. What follows cannot be hashed."""
 
-    def __init__(self, graph: _Graph) -> None:
-        super().__init__()
-        self._graph = graph
-        self.found = False
+    graph: _Graph
+    found: bool = False
 
     def intercept(self, func: Call, /, *args: Any, **kwargs: Any) -> Any:
         if getattr(func, "__name__", "") in _WAYS_OUT_OF_TORCH:
-            self.found |= any(map(self._graph.depends_on_images, tensors_in(args)))
+            self.found |= any(map(self.graph.depends_on_images, tensors_in(args)))
         return func(*args, **kwargs)

@@ -83,6 +83,7 @@ def isolated(seed: int, device: torch.device) -> Iterator[None]:
     """
     require(0 <= seed < 2**63, f"The seed must be a whole number from 0 up, not {seed}.")
     accelerator = _accelerator_in_use(device)
+    count = 0 if accelerator.type == "cpu" else torch.get_device_module(accelerator).device_count()
     _encourage_memory_reuse()
     with (
         torch.inference_mode(False),
@@ -90,9 +91,10 @@ def isolated(seed: int, device: torch.device) -> Iterator[None]:
         torch.autocast("cpu", enabled=False),
         torch.autocast(accelerator.type, enabled=False),
         _cpu_by_default(),
-        own_draws(seed, accelerator),
+        torch.random.fork_rng(range(count), device_type=accelerator.type),
         true_fp32(accelerator),
     ):
+        seed_models(seed, accelerator)
         yield
 
 
@@ -114,15 +116,6 @@ def _accelerator_in_use(device: torch.device) -> torch.device:
     module = torch.get_device_module(accelerator)
     started = module.is_initialized() if hasattr(module, "is_initialized") else module.is_available()  # MPS has none
     return accelerator if started else device
-
-
-@contextmanager
-def own_draws(seed: int, device: torch.device) -> Iterator[None]:
-    """`seed_models`, with the generators put back afterwards."""
-    count = 0 if device.type == "cpu" else torch.get_device_module(device).device_count()
-    with torch.random.fork_rng(range(count), device_type=device.type):
-        seed_models(seed, device)
-        yield
 
 
 def seed_models(seed: int, device: torch.device) -> None:

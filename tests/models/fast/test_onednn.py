@@ -26,5 +26,5 @@ def test_convolution_kernel_matches_torch(channels, groups):
         weight, bias = toys.pictures(16, (channels // groups, *size)) - 0.5, torch.linspace(0, 1, 16)
         layout = (stride, padding, (dilation, dilation), groups)
         expected = slope(lambda x: F.conv2d(x, weight, bias, *layout), images)  # noqa: B023
-        actual = slope(onednn.Convolution(weight, bias, onednn.Geometry(*layout)), images)
+        actual = slope(onednn.Convolution(weight, bias, *layout), images)
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)

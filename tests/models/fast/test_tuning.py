@@ -83,10 +83,10 @@ def test_the_tuned_path_computes_the_same_function(name):
     model = eb.load(toys.randomised(timm.create_model(name, num_classes=10)), mean=0.5, std=0.25)
     images = toys.pictures(1, (3, *(model.preprocessing.size or (64, 64))))
     classifier = diagnose(model, images, "cpu")
-    surrogate = tune(classifier, "fp32")
-    assert surrogate.mode
+    fast_model = tune(classifier, "fp32")
+    assert fast_model.mode
     assert len(classifier.anatomy.folds) == sum(isinstance(module, nn.BatchNorm2d) for module in model.modules())
-    for actual, expected in zip(slope(surrogate, images), slope(model, images), strict=True):
+    for actual, expected in zip(slope(fast_model, images), slope(model, images), strict=True):
         assert (actual - expected).norm() < 0.02 * expected.norm()
 
 

@@ -27,7 +27,7 @@ def test_a_checkpoint_may_hold_a_training_scripts_other_values(tmp_path):
         (["--model", "torchvision:resnet81"], "Did you mean"),
         (["--model", "results/trained/model"], "no model at"),
         (["--model", f"{CNN}+jpg"], "jpeg"),
-        (["--model", f"{CNN}+jpeg(quality=0)"], "1 to 100"),
+        (["--model", f"{CNN}+jpeg(quality=0)"], "[1, 100]"),
         (["--model", CNN, "--classes", "nowhere.txt"], "Cannot read the list of classes"),
         (["--model", CNN, "--attack", "bsr", "--passes", "3"], "Allow more"),
     ],

@@ -1,7 +1,7 @@
 """The tuned path: a model's own code runs, and its heavy calls are rerouted on the way.
 
 Nothing is copied or edited, so this works for any module, wrapper or closure. The cast, folded and packed weights
-live in a `FastOpsMode` object, which lasts for one job unless `reuse` keeps it.
+live in a `FastOpsMode` object, which lasts for one job unless `packed_for` keeps it.
 """
 
 from collections.abc import Callable, Mapping
@@ -36,8 +36,9 @@ class FastOpsMode(Interceptor):
     """
 
     def __init__(self, dtype: torch.dtype, folds: Mapping[int, BatchNorm] | None = None, head: int | None = None):
-        super().__init__()
-        self._dtype, self._folds, self._head = dtype, folds or {}, head
+        self._dtype = dtype
+        self._folds = folds or {}
+        self._head = head
         self._absorbed = {id(norm.mean) for norm in self._folds.values()}
         self._layers: dict[tuple[object, ...], tuple[Layer, object]] = {}  # holding the weights keeps their ids unique
 
@@ -55,7 +56,7 @@ class FastOpsMode(Interceptor):
             return F.linear(input, weight, bias)
         key = (id(weight), id(bias))
         if key not in self._layers:
-            self._layers[key] = (_linear_layer(*_frozen(weight, bias, self._dtype_for(weight))), (weight, bias))
+            self._layers[key] = (_linear_layer(*self._frozen(weight, bias, id(weight) == self._head)), (weight, bias))
         return self._layers[key][0](input)
 
     def _conv2d(
@@ -77,7 +78,7 @@ class FastOpsMode(Interceptor):
             with torch.no_grad():
                 folded = (weight, bias) if norm is None else norm.fold(weight, bias)
             self._layers[key] = (
-                _convolution_layer(*_frozen(*folded, self._dtype_for(weight)), *layout),
+                _convolution_layer(*self._frozen(*folded, id(weight) == self._head), *layout),
                 (weight, bias),
             )
         layer = self._layers[key][0]
@@ -94,15 +95,16 @@ class FastOpsMode(Interceptor):
         parts = self._linear(tokens.transpose(0, 1), weight, bias).unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
         return self._linear(_attention(*parts).transpose(1, 2).flatten(2), out_weight, out_bias).transpose(0, 1), None
 
-    def _dtype_for(self, weight: Tensor) -> torch.dtype:
-        return torch.float32 if id(weight) == self._head else self._dtype
+    def _frozen(self, weight: Tensor, bias: Tensor | None, is_head: bool) -> tuple[Tensor, Tensor | None]:
+        dtype = torch.float32 if is_head else self._dtype
+        return weight.detach().to(dtype), None if bias is None else bias.detach().to(dtype)
 
     def _batch_norm(self, input: Tensor, running_mean: Tensor | None, *args: Any, **kwargs: Any) -> Tensor:
         return input if id(running_mean) in self._absorbed else F.batch_norm(input, running_mean, *args, **kwargs)
 
 
 class TrainingOpsMode(Interceptor):
-    """The routes that also hold while weights need their gradients."""
+    """The faster calls that also serve while weights need their gradients."""
 
     def intercept(self, func: Call, /, *args: Any, **kwargs: Any) -> Any:
         return _ANY_WEIGHTS.get(func, func)(*args, **kwargs)
@@ -131,10 +133,6 @@ def _constant(weight: Tensor, bias: Tensor | None) -> bool:
     return isinstance(weight, nn.Parameter) and (bias is None or isinstance(bias, nn.Parameter))
 
 
-def _frozen(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-    return weight.detach().to(dtype), None if bias is None else bias.detach().to(dtype)
-
-
 def _pair(value: Any) -> Any:
     if isinstance(value, str):
         return value
@@ -153,8 +151,8 @@ def _linear_layer(weight: Tensor, bias: Tensor | None) -> Layer:
 
 
 def _convolution_layer(weight: Tensor, bias: Tensor | None, *layout: Any) -> Layer:
-    geometry = onednn.Geometry(*layout)
-    if onednn.available(weight.device, weight.dtype) and not isinstance(geometry.padding, str):
-        return onednn.Convolution(weight, bias, geometry)
+    padded_by_name = any(isinstance(setting, str) for setting in layout)  # "same" or "valid"
+    if onednn.available(weight.device, weight.dtype) and not padded_by_name:
+        return onednn.Convolution(weight, bias, *layout)
     weight = weight.to(memory_format=torch.channels_last)
     return lambda inputs: F.conv2d(inputs.to(weight.dtype, memory_format=torch.channels_last), weight, bias, *layout)

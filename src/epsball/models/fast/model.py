@@ -42,7 +42,7 @@ class FastModel:
         if self.dtype != classifier.dtype:
             modes.append(torch.autocast(classifier.device.type, self.dtype, cache_enabled=False))
         if self.passes_straight_through and images.requires_grad:
-            return classifier.logits(images.detach(), *modes, _Bpda(images))
+            return classifier.logits(images.detach(), *modes, _Bpda(images - images.detach()))
         return classifier.logits(images, *modes)
 
     @property
@@ -69,18 +69,18 @@ class FastModel:
                 member.mode.forget()
 
 
+@dataclass(eq=False)
 class _Bpda(Interceptor):
     """Treats everything before the first layer as the identity in the backward pass (Athalye et al., 2018)."""
 
-    def __init__(self, images: Tensor) -> None:
-        super().__init__()
-        self._link: Tensor | None = images - images.detach()
+    link: Tensor | None
+    """Zeros whose gradient reaches the images. None once the first layer has been passed."""
 
     def intercept(self, func: Call, /, *args: Any, **kwargs: Any) -> Any:
-        if self._link is None or func not in (F.conv2d, F.linear):
+        if (link := self.link) is None or func not in (F.conv2d, F.linear):
             return func(*args, **kwargs)
-        inputs, link = args[0], self._link
-        self._link = None
+        inputs = args[0]
+        self.link = None
         torch.set_grad_enabled(True)  # in case the model's own forward turned it off
         if inputs.ndim == 4 and inputs.shape[1] == link.shape[1]:
             link = F.interpolate(link, inputs.shape[-2:], mode="bilinear")

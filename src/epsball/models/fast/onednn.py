@@ -5,9 +5,9 @@ convolution's weights at every call. A frozen layer's backward pass is one more 
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -34,16 +34,16 @@ def available(device: torch.device, dtype: torch.dtype) -> bool:
     return dtype == torch.float32 or (dtype == torch.bfloat16 and _onednn._is_mkldnn_bf16_supported())
 
 
+@dataclass(eq=False)
 class Frozen(ABC):
     """An affine map with constant weights, differentiable in its input."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self.weight, self.bias = weight, bias
+    weight: Tensor
+    bias: Tensor | None
 
     def __call__(self, inputs: Tensor) -> Tensor:
         if inputs.requires_grad and torch.is_grad_enabled():
-            result: Tensor = _Differentiated.apply(inputs, self)
-            return result
+            return cast(Tensor, _Differentiated.apply(inputs, self))
         return self.forward(inputs)
 
     @abstractmethod
@@ -69,10 +69,8 @@ class _Differentiated(torch.autograd.Function):
 
 class Linear(Frozen):
     def forward(self, inputs: Tensor) -> Tensor:
-        result: Tensor = _onednn._linear_pointwise(
-            inputs.to(self.weight.dtype), self._packed, self.bias, "none", [], ""
-        )
-        return result
+        inputs = inputs.to(self.weight.dtype)
+        return cast(Tensor, _onednn._linear_pointwise(inputs, self._packed, self.bias, "none", [], ""))
 
     def backward(self, gradient: Tensor, input_shape: torch.Size) -> Tensor:
         return self._transposed.forward(gradient)
@@ -86,52 +84,43 @@ class Linear(Frozen):
         return Linear(self.weight.t(), None)
 
 
-@dataclass(frozen=True)
-class Geometry:
+@dataclass(eq=False)
+class Convolution(Frozen):
+    """Its results are channels-last."""
+
     stride: Pair = (1, 1)
     padding: Pair = (0, 0)
     dilation: Pair = (1, 1)
     groups: int = 1
-
-
-class Convolution(Frozen):
-    """Its results are channels-last."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> None:
-        super().__init__(weight, bias)
-        self.geometry = geometry
-        self._packed: Any = None
+    _packed: Any = field(default=None, init=False, repr=False)
 
     def forward(self, inputs: Tensor) -> Tensor:
         inputs = _channels_last(inputs.to(self.weight.dtype))
-        shape = self.geometry
-        layout = (shape.padding, shape.stride, shape.dilation, shape.groups)
+        layout = (self.padding, self.stride, self.dilation, self.groups)
         if self._packed is None:
             # The first input is a lone probe image, for which oneDNN picks a layout that is slow on batches.
             typical = (_TYPICAL_BATCH, *inputs.shape[1:])
             self._packed = _onednn._reorder_convolution_weight(self.weight.contiguous(), *layout, typical)
-        result: Tensor = _onednn._convolution_pointwise(inputs, self._packed, self.bias, *layout, "none", [], "")
-        return result
+        return cast(Tensor, _onednn._convolution_pointwise(inputs, self._packed, self.bias, *layout, "none", [], ""))
 
     def backward(self, gradient: Tensor, input_shape: torch.Size) -> Tensor:
-        shape = self.geometry
         # Interleaving phases wastes some arithmetic, which pays only where oneDNN has too few channels to vectorise.
-        if shape.groups == 1 and shape.dilation == (1, 1) and (shape.stride == (1, 1) or input_shape[1] < 16):
+        if self.groups == 1 and self.dilation == (1, 1) and (self.stride == (1, 1) or input_shape[1] < 16):
             return self._backward_by_phases(gradient, input_shape)
-        within = all(pad < size for pad, size in zip(shape.padding, self.weight.shape[2:], strict=True))
-        if shape.groups == input_shape[1] == len(self.weight) and shape.dilation == (1, 1) and within:
+        within = all(pad < size for pad, size in zip(self.padding, self.weight.shape[2:], strict=True))
+        if self.groups == input_shape[1] == len(self.weight) and self.dilation == (1, 1) and within:
             return self._backward_depthwise(gradient, input_shape)
         inputs = torch.empty(input_shape, dtype=gradient.dtype, memory_format=torch.channels_last)
         result: Tensor = torch.ops.aten.convolution_backward(
             *(_channels_last(gradient), inputs, self._channels_last_weight, None),
-            *(shape.stride, shape.padding, shape.dilation, False, (0, 0), shape.groups, (True, False, False)),
+            *(self.stride, self.padding, self.dilation, False, (0, 0), self.groups, (True, False, False)),
         )[0]
         return result
 
     def _backward_by_phases(self, gradient: Tensor, input_shape: torch.Size) -> Tensor:
         """One stride-1 convolution gives the gradient at every offset within a stride; then they are interleaved."""
         count, channels, height, width = input_shape
-        (down, across), (top, left) = self.geometry.stride, self.geometry.padding
+        (down, across), (top, left) = self.stride, self.padding
         adjoint, (skipped_rows, skipped_columns) = self._adjoint
         result = adjoint.forward(gradient)
         if (down, across) != (1, 1):
@@ -143,32 +132,32 @@ class Convolution(Frozen):
 
     def _backward_depthwise(self, gradient: Tensor, input_shape: torch.Size) -> Tensor:
         """oneDNN's own is several times slower than its forward pass, even on a gradient spread out with zeros."""
-        shape = self.geometry
-        if shape.stride != (1, 1):
-            sizes = zip(input_shape[2:], shape.padding, self.weight.shape[2:], strict=True)
+        if self.stride != (1, 1):
+            sizes = zip(input_shape[2:], self.padding, self.weight.shape[2:], strict=True)
             rows, columns = (side + 2 * pad - kernel + 1 for side, pad, kernel in sizes)
             spread = gradient.new_zeros(len(gradient), rows, columns, gradient.shape[1]).permute(0, 3, 1, 2)
-            spread[:, :, :: shape.stride[0], :: shape.stride[1]] = gradient
+            spread[:, :, :: self.stride[0], :: self.stride[1]] = gradient
             gradient = spread
         return self._mirrored.forward(gradient)
 
     @cached_property
     def _mirrored(self) -> "Convolution":
-        (top, left), (height, width) = self.geometry.padding, self.weight.shape[2:]
-        geometry = Geometry(padding=(height - 1 - top, width - 1 - left), groups=self.geometry.groups)
-        return Convolution(self.weight.flip(2, 3), None, geometry)
+        (top, left), (height, width) = self.padding, self.weight.shape[2:]
+        return Convolution(
+            self.weight.flip(2, 3), None, padding=(height - 1 - top, width - 1 - left), groups=self.groups
+        )
 
     @cached_property
     def _adjoint(self) -> tuple["Convolution", Pair]:
         """The convolution for `_backward_by_phases`, and how many rows and columns of pure padding it leaves out."""
-        (down, across), (top, left) = self.geometry.stride, self.geometry.padding
+        (down, across), (top, left) = self.stride, self.padding
         outputs, _, height, width = self.weight.shape
         whole = F.pad(self.weight, (0, -width % across, 0, -height % down))
         rows, columns = whole.shape[2] // down, whole.shape[3] // across
         phases = whole.reshape(outputs, -1, rows, down, columns, across).permute(1, 3, 5, 0, 2, 4)
         weight = phases.reshape(-1, outputs, rows, columns).flip(2, 3)
         skipped = (min(top, rows - 1) if down == 1 else 0, min(left, columns - 1) if across == 1 else 0)
-        return Convolution(weight, None, Geometry(padding=(rows - 1 - skipped[0], columns - 1 - skipped[1]))), skipped
+        return Convolution(weight, None, padding=(rows - 1 - skipped[0], columns - 1 - skipped[1])), skipped
 
     @cached_property
     def _channels_last_weight(self) -> Tensor:

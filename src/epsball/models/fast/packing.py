@@ -1,10 +1,10 @@
 """Keeping one model's packed weights between calls. Packing them takes as long as attacking an image or two."""
 
-from itertools import chain
+from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from epsball.models.fast.mode import FastOpsMode
 from epsball.models.fast.trace import Anatomy
@@ -17,10 +17,8 @@ _MOST_WEIGHTS = 10**8
 class Packed:
     """Modes for the weights as they were at one moment."""
 
-    def __init__(self, network: nn.Module | None = None) -> None:
-        self._weights = (
-            [(tensor, tensor.detach().clone()) for tensor in _tensors(network)] if network is not None else []
-        )
+    def __init__(self, weights: Sequence[Tensor] = ()) -> None:
+        self._weights = [(tensor, tensor.detach().clone()) for tensor in weights]
         self._modes: dict[object, FastOpsMode] = {}
 
     def mode(self, dtype: torch.dtype, anatomy: Anatomy | None = None) -> FastOpsMode:
@@ -29,9 +27,8 @@ class Packed:
         folded = tuple((weight, id(norm.mean), id(norm.weight), norm.eps) for weight, norm in folds.items())
         return self._modes.setdefault((dtype, folded, head), FastOpsMode(dtype, folds, head))
 
-    def still_fit(self, network: nn.Module) -> bool:
+    def still_fit(self, now: Sequence[Tensor]) -> bool:
         """Every value is compared, because an edit through `.data` leaves no other trace."""
-        now = _tensors(network)
         return len(now) == len(self._weights) and all(
             tensor is own and (tensor.dtype, tensor.device) == (copy.dtype, copy.device) and torch.equal(tensor, copy)
             for tensor, (own, copy) in zip(now, self._weights, strict=True)
@@ -43,13 +40,10 @@ _last: WeakKeyDictionary[nn.Module, Packed] = WeakKeyDictionary()
 
 def packed_for(network: nn.Module) -> Packed:
     """What the last small job packed, if it had this network with these weights. It is freed with the network."""
-    if (packed := _last.get(network)) is None or not packed.still_fit(network):
+    weights = [*network.parameters(), *network.buffers()]
+    if (packed := _last.get(network)) is None or not packed.still_fit(weights):
         _last.clear()
-        if sum(tensor.numel() for tensor in _tensors(network)) > _MOST_WEIGHTS:
+        if sum(tensor.numel() for tensor in weights) > _MOST_WEIGHTS:
             return Packed()
-        packed = _last[network] = Packed(network)
+        packed = _last[network] = Packed(weights)
     return packed
-
-
-def _tensors(network: nn.Module) -> list[torch.Tensor]:
-    return list(chain(network.parameters(), network.buffers()))

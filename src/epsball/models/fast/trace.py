@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -45,54 +45,55 @@ class BatchNorm:
         return weight * scale.view(-1, 1, 1, 1), shift
 
 
-@dataclass(frozen=True)
+@dataclass
 class Anatomy:
     """What one pass showed of a model. Weights are identified by their `id`."""
 
-    folds: dict[int, BatchNorm]
+    folds: dict[int, BatchNorm] = field(default_factory=dict)
     """For each convolution's weight, the BatchNorm that alone reads its result. Shared layers are left out."""
-    head: int | None
+    head: int | None = None
     """The weight of the last linear layer."""
-    widest: int
+    widest: int = 1
     """The number of values in the largest result of a convolution or linear layer."""
-    activations: int
-    attentions: int
-    uses_batch_statistics: bool
+    activations: int = 0
+    attentions: int = 0
+    uses_batch_statistics: bool = False
 
 
 class Trace(Interceptor):
     """Watches the torch calls of one forward pass."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self.widest = 1
-        self.head: int | None = None
-        self.activations = self.attentions = 0
-        self.uses_batch_statistics = False
         self.operations: list[tuple[object, ...]] = []
         """Each call's name and plain arguments."""
+        self.devices: dict[torch.device, None] = {}
+        """Where the tensors are that calls were given, even if they then failed."""
+        self._anatomy = Anatomy()
         self._convolutions: dict[int, tuple[Tensor, int]] = {}  # holding each result keeps its id unique
         self._normalised: dict[int, BatchNorm] = {}
         self._uses: Counter[int] = Counter()
 
     def intercept(self, func: Call, /, *args: Any, **kwargs: Any) -> Any:
+        inputs = list(tensors_in((args, kwargs)))
+        self.devices |= {tensor.device: None for tensor in inputs if tensor.ndim}
         result = func(*args, **kwargs)
         if next(tensors_in(result), None) is not None:  # asking for a shape is no use of the values
-            self._uses.update(id(tensor) for tensor in tensors_in((args, kwargs)))
+            self._uses.update(map(id, inputs))
         plain = (value for value in leaves((args, kwargs)) if isinstance(value, int | float | str | slice))
         name = getattr(func, "__name__", "")
         if name != "__get__":  # reading a shape or a device
             self.operations.append((name, *plain))
         if func is F.batch_norm and kwargs["training"]:
-            self.uses_batch_statistics |= args[0].ndim != 3  # timm standardises weights so, as [1, channels, values]
-        self.uses_batch_statistics |= name.endswith("_dynamic")  # int8 with a scale for each batch
-        self.activations += activation_of(func, args, kwargs) is not None
+            # timm standardises weights so, as [1, channels, values].
+            self._anatomy.uses_batch_statistics |= args[0].ndim != 3
+        self._anatomy.uses_batch_statistics |= name.endswith("_dynamic")  # int8 with a scale for each batch
+        self._anatomy.activations += activation_of(func, args, kwargs) is not None
         fused = func in (F.scaled_dot_product_attention, F.multi_head_attention_forward)
-        self.attentions += fused or is_attention_softmax(func, result)
+        self._anatomy.attentions += fused or is_attention_softmax(func, result)
         if func in (F.conv2d, F.linear) and len(args) > 1:
-            self.widest = max(self.widest, result.numel())
+            self._anatomy.widest = max(self._anatomy.widest, result.numel())
             if func is F.linear:
-                self.head = id(args[1])
+                self._anatomy.head = id(args[1])
             elif isinstance(args[1], nn.Parameter):
                 self._convolutions[id(result)] = (result, id(args[1]))
                 self._uses[id(result)] = 0  # a freed tensor may have had the same id
@@ -101,9 +102,8 @@ class Trace(Interceptor):
         return result
 
     def anatomy(self) -> Anatomy:
-        folds = {}
         for result, norm in self._normalised.items():
             weight = self._convolutions[result][1]
             if self._uses[result] == self._uses[weight] == self._uses[id(norm.mean)] == 1:
-                folds[weight] = norm
-        return Anatomy(folds, self.head, self.widest, self.activations, self.attentions, self.uses_batch_statistics)
+                self._anatomy.folds[weight] = norm
+        return self._anatomy

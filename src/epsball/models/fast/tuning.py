@@ -1,6 +1,5 @@
 """Choosing the fastest path that still computes the user's model, and finding out whether gradients come through."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -25,7 +24,10 @@ def tune(classifier: Classifier, precision: str = "auto", needs_gradients: bool 
         whole = replace(plain, dtype=members[0].dtype, ensemble=ensemble)
         has_gradients = all(member.capabilities.offers("gradients") for member in members)
         return _offering_gradients(whole) if has_gradients else whole
-    for candidate in _tuned_paths(plain, pick_dtype(precision, classifier.device)):
+    dtypes = dict.fromkeys([pick_dtype(precision, classifier.device), torch.float32])
+    is_tunable = classifier.dtype == torch.float32 and isinstance(classifier.model.network, nn.Module)
+    for dtype in dtypes if is_tunable else ():
+        candidate = replace(plain, dtype=dtype, mode=classifier.packed.mode(dtype, classifier.anatomy))
         try:
             if (checked := _checked(candidate, needs_gradients)) is not None:
                 return checked
@@ -39,13 +41,6 @@ def tune(classifier: Classifier, precision: str = "auto", needs_gradients: bool 
         if is_out_of_memory(error):
             raise
         raise EpsballError(f"The backward pass of {plain.name} fails with {cause(error)}") from error
-
-
-def _tuned_paths(plain: FastModel, wanted: torch.dtype) -> Iterator[FastModel]:
-    classifier = plain.classifier
-    if classifier.dtype == torch.float32 and isinstance(classifier.model.network, nn.Module):
-        for dtype in dict.fromkeys([wanted, torch.float32]):
-            yield replace(plain, dtype=dtype, mode=classifier.packed.mode(dtype, classifier.anatomy))
 
 
 def _checked(model: FastModel, needs_gradients: bool) -> FastModel | None:

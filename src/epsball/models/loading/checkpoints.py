@@ -84,9 +84,6 @@ def _plain_data() -> list[Any]:
     """What training scripts store beside the weights: options, paths, scores and random states."""
     makers: list[Any] = [np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]]
     paths = [f"pathlib{module}.{system}Path" for module in ("", "._local") for system in ("Posix", "Windows")]
-    allowed: list[Any] = [argparse.Namespace, *((PurePath, name) for name in paths)]
-    allowed += [np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdSU"}]
-    allowed += [(maker, f"numpy.{core}.multiarray.{maker.__name__}") for maker in makers for core in ("core", "_core")]
     option_dicts = (
         "pytorch_lightning.utilities.parsing.AttributeDict",
         "lightning.pytorch.utilities.parsing.AttributeDict",
@@ -94,7 +91,15 @@ def _plain_data() -> list[Any]:
         "lightning.fabric.utilities.data.AttributeDict",
         "easydict.EasyDict",
     )
-    return allowed + [(OrderedDict, name) for name in option_dicts]
+    return [
+        argparse.Namespace,
+        *((PurePath, name) for name in paths),
+        np.ndarray,
+        np.dtype,
+        *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdSU"},
+        *((maker, f"numpy.{core}.multiarray.{maker.__name__}") for maker in makers for core in ("core", "_core")),
+        *((OrderedDict, name) for name in option_dicts),
+    ]
 
 
 def _why_unreadable(path: Path, error: Exception) -> str:

@@ -65,9 +65,7 @@ def load(
         if len(members) == 1:
             base = _one(members[0], weights, pretrained, described)
         else:
-            require(
-                weights is None and not described, "Load each member with its own weights, mean and std, as NAME=FILE."
-            )
+            require(weights is None, "Load each member with its own weights, as NAME=FILE.")
             base = _ensemble([load(member, pretrained=pretrained) for member in members])
 
     loaded = base.with_network(base.network)
@@ -80,7 +78,8 @@ def load(
         channels=channels or base.preprocessing.channels,
     )
     if described:
-        _normalise(loaded, base.mean if mean is None else mean, base.std if std is None else std)
+        require(not base.members, "Load each member with its own mean and std, and make the ensemble of those.")
+        loaded.set_normalisation(base.mean if mean is None else mean, base.std if std is None else std)
     loaded.class_names = base.class_names if class_names is None else tuple(class_names)
     loaded.is_trained = base.is_trained or base.folder is not None
     loaded.defences = (*defences, *base.defences)
@@ -90,12 +89,6 @@ def load(
         loaded.blocks = tuple(blocks.replace(",", " ").split() if isinstance(blocks, str) else blocks)
         find_blocks(loaded)  # a mistyped name fails here
     return loaded
-
-
-def _normalise(model: Model, mean: Statistic | None, std: Statistic | None) -> None:
-    checked = Model(model.network, model.name, model.preprocessing, mean, std)
-    model.mean, model.std = checked.mean, checked.std
-    model.normalisation_is_guess = False
 
 
 def _one(model: ModelLike, weights: str | PathLike[str] | None, pretrained: bool, described: bool) -> Model:
@@ -137,7 +130,7 @@ def _with_weights(model: ModelLike, path: Path | None, pretrained: bool, describ
     base.folder = path.parent
     base.normalisation_is_guess |= isinstance(model, str | PathLike) and not python_file(str(model))
     if normaliser is not None:
-        _normalise(base, *normaliser)
+        base.set_normalisation(*normaliser)
     return base
 
 

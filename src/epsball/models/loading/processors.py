@@ -60,9 +60,7 @@ def with_processor(plain: Model, processor: Any) -> Model:
         interpolation = Image.Resampling(processor.resample).name.lower()
         preprocessing = _geometry(seen, probes, in_picture, interpolation)
     mean, std = _statistics(processor, -offset / gain, 1 / gain)
-    model = Model(plain.network, plain.name, preprocessing, mean, std, plain.class_names)
-    model.bgr = bgr
-    return model
+    return Model(plain.network, plain.name, preprocessing, mean, std, plain.class_names, bgr=bgr)
 
 
 def _geometry(
@@ -140,8 +138,9 @@ def _statistics(processor: Any, mean: _Array, std: _Array) -> tuple[Tensor, Tens
     # The processor sees values up to 255, and Model sees values up to 1.
     scale = 255 * (processor.rescale_factor if processor.do_rescale else 1)
     normalises = getattr(processor, "do_normalize", False)
-    declared_mean = torch.tensor(processor.image_mean if normalises else 0.0) / scale
-    declared_std = torch.tensor(processor.image_std if normalises else 1.0) / scale
-    declared = declared_mean, declared_std
+    declared = (
+        torch.tensor(processor.image_mean if normalises else 0.0) / scale,
+        torch.tensor(processor.image_std if normalises else 1.0) / scale,
+    )
     same = all(torch.allclose(one, other, rtol=1e-4, atol=1e-6) for one, other in zip(declared, measured, strict=True))
     return declared if same else measured

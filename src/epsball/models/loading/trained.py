@@ -97,10 +97,10 @@ def restore(base: Model, folder: Path, state: StateDict) -> Model:
         class_names=card["class_names"],
         size=card["size"] and tuple(card["size"]),
         origin=base.origin or card["architecture"],
+        bgr=card.get("bgr", False),
     ).eval()
     model.new_heads = card["new_heads"]
     model.folder = folder
-    model.bgr = card.get("bgr", False)
     if "transform_input" in card:
         network.transform_input = card["transform_input"]
     elif hasattr(network, "transform_input") and str(card["architecture"]).startswith("torchvision:"):
