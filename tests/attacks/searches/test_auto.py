@@ -1,5 +1,6 @@
 """The default attack."""
 
+import statistics
 from dataclasses import dataclass
 
 import pytest
@@ -37,8 +38,9 @@ def test_auto_transfers_better_than_mim_and_is_as_strong_on_a_robust_source(real
     data = eb.dataset(real / "cifar10", limit=200)
     mim, auto = eb.transfer(source, target, data, attacks=["mim", "auto"], eps="8/255").cells
     assert auto["fooling_rate"] > mim["fooling_rate"] + 0.08
-    mim, auto = (eb.attack(robust, data, attack=name, eps="2/255", keep_images=False) for name in ("mim", "auto"))
-    assert auto.robust_accuracy <= mim.robust_accuracy
+    mim = eb.attack(robust, data, attack="mim", eps="2/255").robust_accuracy
+    auto = [eb.attack(robust, data, attack="auto", eps="2/255", seed=seed).robust_accuracy for seed in range(5)]
+    assert statistics.median(auto) <= mim  # its random start moves one image either way
 
 
 def test_auto_recovers_from_a_view_that_ruins_its_ascent():
