@@ -19,9 +19,9 @@ def test_defences_do_what_their_libraries_do():
     for image in images:
         eb.data.decoding.to_picture(image).save(buffer := io.BytesIO(), "jpeg", quality=60)
         decoded.append(torch.from_numpy(np.array(Image.open(buffer))).permute(2, 0, 1) / 255)
-    assert (eb.load(f"{name}+JPEG(quality=60)").defended(images) - torch.stack(decoded)).abs().max() < 3 / 255
-    assert eb.load(f"{name}+bits(depth=2)").defended(images).unique().tolist() == pytest.approx([0, 1 / 3, 2 / 3, 1])
-    covered = eb.load(f"{name}+resize(smallest=0.5)").defended(torch.ones(300, 1, 32, 32)).mean((1, 2, 3))
+    assert (eb.load(f"{name}+JPEG(quality=60)").prepared(images) - torch.stack(decoded)).abs().max() < 3 / 255
+    assert eb.load(f"{name}+bits(depth=2)").prepared(images).unique().tolist() == pytest.approx([0, 1 / 3, 2 / 3, 1])
+    covered = eb.load(f"{name}+resize(smallest=0.5)").prepared(torch.ones(300, 1, 32, 32)).mean((1, 2, 3))
     assert (covered.min(), covered.max()) == pytest.approx((0.25, 1), abs=0.03)
 
 

@@ -242,7 +242,7 @@ class Objective:
             )
 
     def _exits(self, fast_model: FastModel, member: FastModel, images: Tensor, at: Pass, fused: int) -> Tensor:
-        """One pass: the views, an ensemble's own defences, and then the member with its edits."""
+        """One pass: the views, an ensemble's own defences and resize, and then the member with its edits."""
         # A copy's number has one digit for each view. Fused copies are counted apart from the averaged ones.
         numbers = [at.copy, torch.full_like(at.copy, fused)] if self.views else []
         for index, view in enumerate(self.views):
@@ -250,7 +250,7 @@ class Objective:
             numbers[view.fuses_logits] = number // view.copies
             images = view(images, replace(at, rng=at.rng.at("view", index), copy=number % view.copies))
         if fast_model.ensemble:
-            images = fast_model.classifier.model.defended(images)
+            images = fast_model.classifier.model.prepared(images)
         with ExitStack() as edits:
             for index, edit in enumerate(self.edits):
                 if edit.obstacle(member) is None:

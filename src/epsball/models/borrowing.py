@@ -125,7 +125,7 @@ class BorrowedEnsemble(BorrowedModel):
         self._members = members
 
     def __call__(self, images: Tensor, *modes: Mode) -> Tensor:
-        return mean_logits(self._members, self.model.defended(images), *modes)
+        return mean_logits(self._members, self.model.prepared(images), *modes)
 
     first_pass = __call__
 

@@ -96,16 +96,17 @@ class Model(nn.Module):
         twin.network = network
         return twin
 
-    def defended(self, images: Tensor) -> Tensor:
+    def prepared(self, images: Tensor) -> Tensor:
+        """Defended and resized. It is all that an ensemble does before its members see the images."""
         for defence in self.defences:
             images = defence(images)
-        return images
-
-    def forward(self, images: Tensor) -> Tensor:
-        images = self.defended(images)
         if (size := self.size) is not None and images.shape[-2:] != size:
             shrinks = size[0] < images.shape[-2] or size[1] < images.shape[-1]
             images = F.interpolate(images, size, mode="bilinear", antialias=shrinks)
+        return images
+
+    def forward(self, images: Tensor) -> Tensor:
+        images = self.prepared(images)
         if self.bgr:
             images = images.flip(-3)
         if self.mean is not None:

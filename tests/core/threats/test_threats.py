@@ -142,3 +142,10 @@ def test_the_default_direction_leads_back_through_a_ball_that_is_not_symmetric()
 def test_a_bad_threat_names_the_cure(border, norm, error):
     with pytest.raises(EpsballError, match=error):
         parse_threat(0.1, norm.format(file=border) if isinstance(norm, str) else norm)
+
+
+@pytest.mark.parametrize(("eps", "levels"), [(2.4, 2), (2.6, 2), (3, 3)])
+def test_a_budget_between_two_levels_allows_the_lower_one(eps, levels):
+    clean = torch.full((1, 3, 2, 2), 100 / 255)
+    saved = Linf(eps / 255).to_8_bits(clean + eps / 255, clean)
+    assert (saved * 255).round().unique().tolist() == [100 + levels]

@@ -37,7 +37,7 @@ class FastModel:
         """Full-precision logits from one pass."""
         classifier = self.classifier
         if self.ensemble:
-            return mean_logits(self.ensemble, classifier.model.defended(images))
+            return mean_logits(self.ensemble, classifier.model.prepared(images))
         modes: list[Mode] = [] if self.mode is None else [self.mode]
         if self.dtype != classifier.dtype:
             modes.append(torch.autocast(classifier.device.type, self.dtype, cache_enabled=False))
