@@ -69,7 +69,7 @@ def test_attacks_work_under_a_users_threat(border, attack):
     result = eb.attack(model, images, labels, attack, norm=f"{border}:Border(width=3)", eps=0.1)
     assert_on_the_border(result.images - images, 3, 0.1)
     assert result.success.sum() >= 9
-    assert result.summary["norm"] == "border"
+    assert result.summary["norm"] == "border(width=3)"
 
 
 def test_a_users_threat_is_evaluated_exactly_on_a_linear_model(border, monkeypatch):

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from fractions import Fraction
 from typing import ClassVar
 
@@ -44,8 +44,9 @@ class Threat(ABC):
 
     @property
     def norm(self) -> str:
-        """Its name in results."""
-        return type(self).__name__.lower()
+        """Its name in results, with its options: a figure means nothing without them."""
+        options = ",".join(f"{one.name}={getattr(self, one.name)}" for one in fields(self)[1:] if one.repr)
+        return type(self).__name__.lower() + (options and f"({options})")
 
     @property
     def label(self) -> str:
