@@ -22,7 +22,7 @@ from safetensors.torch import save_file
 import epsball as eb
 from epsball import study
 from epsball.attacks.attacker import Attacker
-from epsball.results.report.tables import tables_of
+from epsball.results.kinds import report_of
 from epsball.study.reading import BUNDLED, read_study
 
 HEAD = f"""
@@ -276,7 +276,8 @@ def test_the_full_studies_run_through_on_tiny_models(tmp_path, name, published):
     (tmp_path / "study.toml").write_text(text.replace("100, 500", "20, 30").replace("steps = 100", "steps = 2"))
     result = study.run(tmp_path / "study.toml", tmp_path / "out", **changes)
     assert {cell["status"] for cell in result.cells} == {"done"}
-    figures = [figure for table in tables_of(result.summary) for row in table.rows.values() for figure in row.values()]
+    tables = report_of(result.summary).tables()
+    figures = [figure for table in tables for row in table.rows.values() for figure in row.values()]
     assert sum(figure.published is not None for figure in figures) == published
     assert not any(figure.absence == "not available" for figure in figures)
 

@@ -33,13 +33,13 @@ def generate(
     """
     from epsball.api import jobs
     from epsball.evaluation.normalisation import mention_guess
-    from epsball.generation import output_folder, sampling, selection, shards
+    from epsball.generation import sampling, selection, shards
     from epsball.models.diagnostics import diagnose
     from epsball.models.loading.load import as_model
     from epsball.runtime.devices import pick_device
 
     folder = Path(out).expanduser()
-    with jobs.running("generate", seed=seed, device=device), output_folder.claimed(folder):
+    with jobs.running("generate", seed=seed, device=device), shards.claimed(folder):
         model = as_model(labeller)
         mention_guess(model)
         place = pick_device(device)
@@ -58,4 +58,4 @@ def generate(
         if stored.kept:
             note(f"{folder} already holds {stored.kept} images of this job.")
         selection.fill(stored, source, classifier, count, min_confidence, balance)
-        return output_folder.summarise(folder, stored, about | {"labeller": model.name})
+        return stored.summarise(model.name)

@@ -18,9 +18,8 @@ from epsball.evaluation.samples import Samples
 from epsball.evaluation.settings import Settings
 from epsball.models.loading.load import ModelLike, as_model
 from epsball.models.model import Ensemble, Model
-from epsball.results import outputs
 from epsball.results.folder import FORMAT_VERSION, SCRATCH, SHARDS, OutputLock
-from epsball.results.outputs import Example
+from epsball.results.outputs import Example, write_result
 from epsball.results.shards import ShardStore
 from epsball.runtime.devices import Device, pick_device
 from epsball.runtime.distributed import process_group
@@ -127,7 +126,7 @@ class Job:
             from epsball.results.report import write_report  # its libraries take a while to import
 
             assert self.folder is not None
-            outputs.write_result(self.folder, summary, rows, examples)
+            write_result(self.folder, summary, rows, examples)
             write_report(self.folder)
             lock.commit()
 

@@ -56,7 +56,7 @@ def train(
     With `out`, the folder loads as a model, and the same call carries on after an interruption.
     """
     from epsball.api import jobs
-    from epsball.training import checkpoints
+    from epsball.training import checkpoints, scoring
     from epsball.training import job as stages
     from epsball.training.plan import make_plan, parse_phases
 
@@ -83,21 +83,23 @@ def train(
             generated_share=generated_share,
             seed=seed,
         )
-        run = stages.prepare(inputs, plan, test_limit, precision)
+        trainer = stages.prepare(inputs, plan, test_limit, precision)
 
-        teachers = [] if inputs.teacher is None else [inputs.teacher]
+        sources = [] if inputs.source is None else [inputs.source]
         folder = job.write_to(
             out,
             overwrite,
             inputs.data,
-            [inputs.adapted.model, *teachers],
+            [inputs.adapted.model, *sources],
             other_inputs=[one for one in (inputs.test, inputs.generated) if one is not None],
             lasting=checkpoints.FILES,
         )
         if folder is not None:
-            job.begin(**run.identity(), precision=precision)
-        run.train(folder)
+            job.begin(**stages.identity(inputs, trainer), precision=precision)
+            checkpoints.resume(trainer, folder)
+        trainer.run(after_epoch=lambda: checkpoints.save(trainer, folder))
 
-        rows, summary, examples, best = run.measure(recipe, job.settings, job.shards, illustrated=out is not None)
-        job.record(inputs.data.path, [best, *teachers])
-        return eb.Training.of(job.finish(summary, rows, examples, [best]), rows, model=best)
+        rows, summary, examples = scoring.measure(trainer, job.settings, job.shards, illustrated=out is not None)
+        best = trainer.model_with("best")
+        job.record(inputs.data.path, [best, *sources])
+        return eb.Training.of(job.finish(summary | {"recipe": recipe}, rows, examples, [best]), rows, model=best)

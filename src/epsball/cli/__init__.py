@@ -9,7 +9,7 @@ from typing import NoReturn
 import typer
 
 from epsball import api
-from epsball.cli import demo, jobs, listing, studies, terminal
+from epsball.cli import jobs, listing, studies, terminal
 from epsball.cli.command import Command, Failure
 from epsball.cli.parameters import for_typer
 from epsball.runtime.context import set_within
@@ -29,7 +29,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 _COMMANDS = {
-    "demo": for_typer(demo.demo),
+    "demo": for_typer(jobs.demo),
     "evaluate": for_typer(jobs.evaluate, api.evaluate),
     "attack": for_typer(jobs.attack, api.attack),
     "transfer": for_typer(jobs.transfer, api.transfer),

@@ -1,4 +1,4 @@
-"""The commands that run one job. Each gets the options of its function in `epsball.api` as `**options`."""
+"""The commands that run one job. All but the demo get the options of their function in `epsball.api` as `**options`."""
 
 import sys
 from pathlib import Path
@@ -7,10 +7,17 @@ from typing import Annotated, Any
 from typer import Exit, Option
 
 import epsball as eb
+from epsball.api.options import Device, Overwrite
 from epsball.cli.options import Blocks, Data, Json, Loading
 from epsball.cli.terminal import print_result, say
 from epsball.runtime.distributed import process_group
 from epsball.runtime.messages import require
+
+_DEMO_SOURCE = "deit_tiny_patch16_224.fb_in1k"
+_DEMO_TARGETS = ("resnet18.a1_in1k", "mobilenetv2_100.ra_in1k", _DEMO_SOURCE)
+_DEMO_OUT = Path("epsball-demo")
+_DEMO_PHOTOS = Path(__file__).parent / "photos"
+_DEMO_ATTACKS = ("bim", "mim", "mim+ma", "auto")
 
 
 def evaluate(
@@ -103,3 +110,24 @@ def fit_heads(
     heads = eb.fit_heads(model, images, **options)
     heads.save(out)
     say(f"Fitted heads to the {heads.about['fitted_to']} of {heads.about['images']} images: {out}")
+
+
+def demo(
+    out: Annotated[Path, Option(help="The folder for the report.")] = _DEMO_OUT,
+    overwrite: Overwrite = False,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Attack a few bundled photographs on one small model, and see whether that fools two others."""
+    overwrite = overwrite or out == _DEMO_OUT  # only the demo's own folder is replaced unasked
+    result = eb.transfer(
+        _DEMO_SOURCE,
+        _DEMO_TARGETS,
+        _DEMO_PHOTOS,
+        attacks=_DEMO_ATTACKS,
+        passes=20,
+        device=device,
+        out=out,
+        overwrite=overwrite,
+    )
+    print_result(result.summary, out, as_json)

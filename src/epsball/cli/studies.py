@@ -10,7 +10,7 @@ from epsball.api.options import Device
 from epsball.cli.options import Json
 from epsball.cli.terminal import print_result, say
 from epsball.runtime.distributed import process_group
-from epsball.runtime.messages import EpsballError, require
+from epsball.runtime.messages import require
 
 
 def run(
@@ -55,12 +55,7 @@ def report(folder: Annotated[Path, Argument(help="The --out of an earlier comman
     from epsball.results.folder import locked, read_summary
     from epsball.results.report import write_report
 
-    try:
-        summary = read_summary(folder)
-    except EpsballError as error:
-        is_damaged = isinstance(error.__cause__, ValueError)
-        require(not is_damaged, f"{folder / 'summary.json'} is damaged. Run the command that wrote it again.")
-        raise
+    summary = read_summary(folder)
     if not process_group().is_main:
         return
     with locked(folder):

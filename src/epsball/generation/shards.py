@@ -1,9 +1,10 @@
-"""Generated images on disk: Parquet shards in Hugging Face's layout, each of which says how it was made."""
+"""The folder of generated images: a summary, and Parquet shards in Hugging Face's layout that say how each was made."""
 
 import io
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,35 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 from torch import Tensor
+from torchvision.utils import make_grid
 
 from epsball.data.decoding import to_picture
+from epsball.data.loading import dataset
+from epsball.results.folder import locked
 from epsball.results.shards import as_parquet
 from epsball.runtime.distributed import process_group
 from epsball.runtime.files import write_atomically
-from epsball.runtime.messages import DifferentJob, EpsballError, first_line, option
+from epsball.runtime.messages import DifferentJob, EpsballError, first_line, option, require
 
 FORMAT_VERSION = 1
 _SHARD = re.compile(r"train-(\d+)\.parquet")
 _RECHECKED = 16
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    require(_is_free_or_ours(folder), f"{folder} holds other files. Choose an empty folder as {option('out')}.")
+    with ExitStack() as stack:
+        process_group().on_main(lambda: stack.enter_context(locked(folder)))
+        yield
+
+
+def _is_free_or_ours(folder: Path) -> bool:
+    if any(folder.glob("[!.]*.parquet")) or not any(folder.glob("[!.]*")):
+        return True  # the shards say whose they are
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return bool(json.loads((folder / "summary.json").read_bytes())["kind"] == "generate")
+    return False
 
 
 class GeneratedShards:
@@ -108,7 +128,26 @@ class GeneratedShards:
         about = self._about | {"drawn": self.drawn, "generator_settings": self._settings}
         metadata = {"epsball": about, "huggingface": {"info": {"features": features}}}
         content = as_parquet(self._waiting, metadata, row_group_size=1024)
-        self._folder.mkdir(parents=True, exist_ok=True)
         write_atomically(self._folder / f"train-{self._written:05d}.parquet", content)
         self._written += 1
         self._waiting = []
+
+    def summarise(self, labeller: str) -> dict[str, Any]:
+        """Writes the summary and a picture of some samples, and returns the summary."""
+        summary = {
+            **self._about,
+            "kind": "generate",
+            "images": self.kept,
+            "drawn": self.drawn,
+            "labeller": labeller,
+            "class_counts": self.counts.tolist(),
+        }
+        process_group().on_main(lambda: _write_summary(self._folder, summary))
+        return summary
+
+
+def _write_summary(folder: Path, summary: dict[str, Any]) -> None:
+    images, labels = dataset(folder, limit=100).tensors()
+    assert labels is not None
+    to_picture(make_grid(images[torch.argsort(labels, stable=True)], nrow=10)).save(folder / "samples.png")
+    write_atomically(folder / "summary.json", json.dumps(summary, indent=1).encode())

@@ -223,7 +223,9 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         stored: dict[str, Any] = json.loads(path.read_bytes())
         newer = stored["format_version"] > FORMAT_VERSION
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except ValueError as error:
+        raise Unreadable(f"{path} is damaged. Run the command that wrote it again.") from error
+    except (OSError, KeyError, TypeError) as error:
         raise Unreadable(f"{path.parent} holds no readable {path.name} from epsball.") from error
     require(not newer, f"{path.parent} was written by a newer epsball. Upgrade it.")
     return stored

@@ -20,9 +20,9 @@ RESUME = "resume.pt"
 FILES = (RESUME, CARD, trained.BEST, trained.LAST)
 
 
-def save(trainer: Trainer, folder: Path) -> None:
+def save(trainer: Trainer, folder: Path | None) -> None:
     """The one file that resuming reads is replaced in one step, so a kill cannot mix two epochs."""
-    if not process_group().is_main:
+    if folder is None or not process_group().is_main:
         return
     buffer = io.BytesIO()
     with config.patch("save.compute_crc32", True):  # type: ignore[attr-defined]
@@ -32,7 +32,8 @@ def save(trainer: Trainer, folder: Path) -> None:
 
 
 def resume(trainer: Trainer, folder: Path) -> None:
-    """Carries on from a state that is whole and this run's own, and from it mends the weights beside it."""
+    """Writes the model's card, carries on from a state that is whole and this run's own, and mends the weights."""
+    process_group().on_main(lambda: trained.write_card(folder, trainer.model))
     if not (folder / RESUME).exists():
         if (folder / trained.BEST).exists() or (folder / trained.LAST).exists():
             raise _cannot_carry_on(folder, "is missing")

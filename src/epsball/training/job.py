@@ -1,11 +1,9 @@
-"""The stages of a training job: loading its inputs, reading its images, training, and measuring the result."""
+"""A training job before its first epoch: loading its inputs, reading its images, and telling it from other jobs."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
-import pandas as pd
 import torch
 from torch import Tensor
 
@@ -15,25 +13,17 @@ from epsball.core.hashing import digest
 from epsball.data.dataset import Dataset
 from epsball.data.loading import dataset
 from epsball.evaluation.normalisation import with_best_normalisation
-from epsball.evaluation.settings import Settings
 from epsball.models.diagnostics import diagnose, require_same_classes
-from epsball.models.loading import trained
 from epsball.models.loading.load import ModelLike, as_model, as_trainee
 from epsball.models.model import Model
 from epsball.models.signature import Identity
-from epsball.results.outputs import Example
-from epsball.results.shards import ShardStore
 from epsball.runtime.devices import Device
-from epsball.runtime.distributed import process_group
 from epsball.runtime.messages import option, require, silenced, warn
-from epsball.training import checkpoints
 from epsball.training.adapting import Adapted, adapt, private_copy
 from epsball.training.loop import Trainer
 from epsball.training.plan import Plan
 from epsball.training.recipes import Phase
-from epsball.training.scoring import before_and_after
-from epsball.training.training_data import ImageSet, TrainingData, held_out_count, read_images, relabelled, split
-from epsball.training.validation import accuracy
+from epsball.training.training_data import ImageSet, TrainingData, held_out_count, read_images, split
 
 
 def require_inputs(phases: Sequence[Phase], *, generated: Any, generated_share: float | None, source: Any) -> None:
@@ -55,7 +45,7 @@ class Inputs:
     held_out: int
     """How many of the data's images choose the best epoch."""
     adapted: Adapted
-    teacher: Model | None
+    source: Model | None
     """The model that transferred examples are made on."""
     device: torch.device
     example: Tensor
@@ -82,82 +72,23 @@ def load(
         test = data.test()
     held_out = held_out_count(len(data), validation)
     original = with_best_normalisation(as_model(as_trainee(model)), data, device)
-    place = _device_for(original, data, device)
+    with silenced():  # a model may hold tensors that cannot be moved to the device
+        place = diagnose(original, data.read(data.rows[:1], original.preprocessing), device).device
     adapted = adapt(original, data, place)
-    teacher = None if source is None else with_best_normalisation(as_model(source), data, place)
+    source_model = None if source is None else with_best_normalisation(as_model(source), data, place)
     example = data.read(data.rows[:2], adapted.model.preprocessing)
-    if teacher is not None:
-        pair = [diagnose(one, example, place) for one in (teacher, adapted.model)]
+    if source_model is not None:
+        pair = [diagnose(one, example, place) for one in (source_model, adapted.model)]
         require(
             pair[0].classes == pair[1].classes,
-            f"The source {teacher.name} must have the data's classes. Train it on the data first.",
+            f"The source {source_model.name} must have the data's classes. Train it on the data first.",
         )
         require_same_classes(pair, "Training on transferred examples")
-    return Inputs(data, generated, test, held_out, adapted, teacher, place, example)
+    return Inputs(data, generated, test, held_out, adapted, source_model, place, example)
 
 
-@dataclass(frozen=True)
-class Run:
-    inputs: Inputs
-    trainer: Trainer
-    images: TrainingData
-    test: ImageSet
-    unseen_generated: ImageSet | None
-    """Generated images that are not trained on."""
-
-    def identity(self) -> dict[str, Any]:
-        """What tells this run from another, whose checkpoint it must not carry on from."""
-        adapted, teacher, example = self.inputs.adapted, self.inputs.teacher, self.inputs.example
-        real, generated = self.images.real, self.images.generated
-        return {
-            "plan": describe(self.trainer.plan),
-            "held_out": self.inputs.held_out,
-            "data": digest(real.pixels, real.labels),
-            "generated": generated and digest(generated.pixels, generated.labels),
-            "models": [_starting_point(adapted.model, adapted.fresh), teacher and teacher.fingerprint()],
-            "computation": [
-                _structure(adapted.model, example),
-                teacher and Identity(diagnose(teacher, example, self.inputs.device)).behaviour(),
-            ],
-        }
-
-    def train(self, folder: Path | None) -> None:
-        """With a folder, it carries on from the checkpoint there, and saves one after each epoch."""
-        if folder is not None:
-            process_group().on_main(lambda: trained.write_card(folder, self.inputs.adapted.model))
-            checkpoints.resume(self.trainer, folder)
-        self.trainer.run(lambda: checkpoints.save(self.trainer, folder) if folder else None)
-
-    def measure(
-        self, recipe: str, settings: Settings, shards: ShardStore, illustrated: bool
-    ) -> tuple[pd.DataFrame, dict[str, Any], list[Example], Model]:
-        """The per-image rows, the summary, the report's examples, and the model of the best epoch."""
-        trainer, plan = self.trainer, self.trainer.plan
-        rows, summary, examples = before_and_after(trainer, self.test, settings, shards, illustrated=illustrated)
-        best = trainer.model_with("best")
-        summary |= {
-            "recipe": recipe,
-            "plan": describe(plan),
-            "history": [asdict(epoch) for epoch in trainer.history],
-            "kept_epoch": trainer.kept_epoch,
-            "training_images": len(self.images.real),
-            "held_out_images": self.inputs.held_out,
-            "generated_images": len(self.images.generated or ()),
-            "training_seconds": sum(epoch.seconds for epoch in trainer.history),
-        }
-        if self.unseen_generated is not None and plan.phases[-1].examples == "generated":  # the paper's "DDPM accuracy"
-            labeller = trainer.fast_model_of(trainer.model_with("phase start")).classifier
-            unseen = relabelled(self.unseen_generated, labeller)
-            threat = plan.threat(plan.judged_phase)
-            summary |= {
-                "unseen_generated_images": len(unseen),
-                "generated_accuracy": accuracy(trainer.fast_model_of(best), unseen, None, threat, plan.seed),
-            }
-        return rows, summary, examples, best
-
-
-def prepare(inputs: Inputs, plan: Plan, test_limit: int, precision: str) -> Run:
-    """Reads all the images, and holds some out."""
+def prepare(inputs: Inputs, plan: Plan, test_limit: int, precision: str) -> Trainer:
+    """Reads all the images and holds some out, for a trainer that has yet to run."""
 
     def read(data: Dataset, title: str) -> ImageSet:
         return read_images(data, inputs.adapted.model, inputs.device, title)
@@ -170,14 +101,25 @@ def prepare(inputs: Inputs, plan: Plan, test_limit: int, precision: str) -> Run:
     unseen = None
     if generated is not None and any(phase.examples == "generated" for phase in plan.phases):
         generated, unseen = split(generated, held_out_count(len(generated), None), plan.seed)
-    images = TrainingData(real, held_out, generated, inputs.teacher)
-    return Run(inputs, Trainer(inputs.adapted, plan, images, precision), images, test, unseen)
+    images = TrainingData(real, held_out, test, generated, unseen, inputs.source)
+    return Trainer(inputs.adapted, plan, images, precision)
 
 
-def _device_for(model: Model, data: Dataset, asked: Device) -> torch.device:
-    """Where the model runs, since it may hold tensors that cannot be moved."""
-    with silenced():
-        return diagnose(model, data.read(data.rows[:1], model.preprocessing), asked).device
+def identity(inputs: Inputs, trainer: Trainer) -> dict[str, Any]:
+    """What tells this run from another, whose checkpoint it must not carry on from."""
+    model, source = inputs.adapted.model, inputs.source
+    real, generated = trainer.data.real, trainer.data.generated
+    return {
+        "plan": describe(trainer.plan),
+        "held_out": inputs.held_out,
+        "data": digest(real.pixels, real.labels),
+        "generated": generated and digest(generated.pixels, generated.labels),
+        "models": [_starting_point(model, inputs.adapted.fresh), source and source.fingerprint()],
+        "computation": [
+            _structure(model, inputs.example),
+            source and Identity(diagnose(source, inputs.example, inputs.device)).behaviour(),
+        ],
+    }
 
 
 def _starting_point(model: Model, fresh: bool) -> str:

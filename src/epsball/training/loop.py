@@ -45,19 +45,19 @@ class Trainer:
 
     def __init__(self, adapted: Adapted, plan: Plan, data: TrainingData, precision: str) -> None:
         self.plan = plan
-        self._data = data
+        self.data = data
         self._precision = precision
         self._head_boost = 10 if adapted.new_head and not adapted.fresh else 1
-        self._model = adapted.model
-        for module in self._model.modules():
+        self.model = adapted.model
+        for module in self.model.modules():
             if isinstance(module, nn.Conv2d):
                 module.to(memory_format=torch.channels_last)
-        self._backpropagate = Backpropagation(self._model)  # which gives every process the main one's weights
-        self._averaged = private_copy(self._model) if plan.averaging else self._model
-        self._fast_model = self.fast_model_of(self._model)
+        self._backpropagate = Backpropagation(self.model)  # which gives every process the main one's weights
+        self._averaged = private_copy(self.model) if plan.averaging else self.model
+        self._fast_model = self.fast_model_of(self.model)
         self.history: list[validation.Epoch] = []
         self.kept_epoch = 0
-        self.weights = {name: _weights_of(self._model) for name in ("before", "phase start")}
+        self.weights = {name: _weights_of(self.model) for name in ("before", "phase start")}
         """Also "best" and "last", once an epoch is done."""
         # Fresh weights differ each time that they are made.
         start = [tuple(value.shape) if adapted.fresh else value for value in self.weights["before"].values()]
@@ -94,7 +94,7 @@ class Trainer:
         seed_models(int(epoch_rng.at("dropout").integers(2**31)) + process_group().rank, classifier.device)
         draws = epoch_rng.at("clean").uniform(1 if phase.per_epoch else count)[0]
         stays_clean = (draws < phase.clean).expand(count).tolist()
-        generated = self._data.generated if phase.examples == "fresh" else None
+        generated = self.data.generated if phase.examples == "fresh" else None
         batches = minibatches(images, generated, plan, classifier, site=(phase_index, epoch))
 
         total = torch.zeros((), device=classifier.device)
@@ -102,7 +102,7 @@ class Trainer:
             for number, (pixels, labels, ids) in enumerate(batches):
                 step = epoch * count + number
                 if number == 0 or step == 1:  # a new head is zero, and hides any break in the gradients until it moves
-                    self._fast_model = self.fast_model_of(self._model)
+                    self._fast_model = self.fast_model_of(self.model)
                 rng = Rng.seeded(plan.seed, ids).at(phase_index, step)
                 adversarial = clean = augmented(pixels, plan.augment, rng)
 
@@ -120,7 +120,7 @@ class Trainer:
                 total += self._backpropagate(self._fast_model, phase, batch)
                 self._optimiser.step(step, steps)
                 if plan.averaging:
-                    update_moving_average(self._averaged, self._model, plan.averaging, step)
+                    update_moving_average(self._averaged, self.model, plan.averaging, step)
 
                 if (number % _STEPS_BETWEEN_LOSS_CHECKS == 0 or number == count - 1) and not total.isfinite():
                     raise EpsballError(
@@ -128,7 +128,7 @@ class Trainer:
                     )
                 advance(1)
         # Each process has kept BatchNorm's statistics of its own images.
-        for buffer in nn.ModuleList([self._model.module, self._averaged.module]).buffers():
+        for buffer in nn.ModuleList([self.model.module, self._averaged.module]).buffers():
             if buffer.is_floating_point():
                 process_group().average_(buffer)
         return float(total) / count
@@ -136,7 +136,7 @@ class Trainer:
     def _validate(self, phase: Phase, first: int, loss: float, seconds: float) -> None:
         """Keeps the phase's best epoch, against robust overfitting. `first` is where the phase starts in `history`."""
         fast_model = self.fast_model_of(self._averaged)
-        images = self._data.validation
+        images = self.data.validation
         threat = self.plan.threat(phase)
         fgsm = validation.accuracy(fast_model, images, validation.FGSM, threat, self.plan.seed)
         clean, multi_step = validation.clean_and_multi_step_accuracy(fast_model, images, threat, self.plan.seed)
@@ -157,31 +157,31 @@ class Trainer:
         """A phase starts from the weights that the one before it kept."""
         if phase_index:
             self.weights["phase start"] = self.weights["best"]
-            for model in (self._model, self._averaged):
+            for model in (self.model, self._averaged):
                 model.module.load_state_dict(self.weights["best"])
         if phase_index == self.plan.preparation:
             self.weights["before"] = self.weights["phase start"]
         self._reset_optimiser()
 
     def _reset_optimiser(self) -> None:
-        self._optimiser = Optimiser(self._model, self._fast_model.classifier.anatomy.head, self.plan, self._head_boost)
+        self._optimiser = Optimiser(self.model, self._fast_model.classifier.anatomy.head, self.plan, self._head_boost)
 
     def _images_for(self, phase: Phase) -> ImageSet:
         """The real images, or a fixed set made from the weights at the start of the phase."""
         if phase.examples == "fresh":
-            return self._data.real
-        source = self._data.source if phase.examples == "transferred" else None
+            return self.data.real
+        source = self.data.source if phase.examples == "transferred" else None
         frozen = self.fast_model_of(source or self.model_with("phase start"))
         if phase.search is not None:
-            return perturbed_once(self._data.real, frozen, phase.search, self.plan.threat(phase), self.plan.seed)
-        assert self._data.generated is not None
-        return relabelled(self._data.generated, frozen.classifier)
+            return perturbed_once(self.data.real, frozen, phase.search, self.plan.threat(phase), self.plan.seed)
+        assert self.data.generated is not None
+        return relabelled(self.data.generated, frozen.classifier)
 
     def fast_model_of(self, model: Model) -> FastModel:
-        example = self._data.real.take(slice(2))[0]
+        example = self.data.real.take(slice(2))[0]
         with silenced():  # the final evaluation reports these findings once
             precision = precision_for(self._precision, self.plan.threat(self.plan.judged_phase), example)
-            fast_model = tune(diagnose(model, example, next(self._model.parameters()).device), precision)
+            fast_model = tune(diagnose(model, example, next(self.model.parameters()).device), precision)
             require(
                 fast_model.capabilities.offers("gradients"),
                 f"{model.name} gives no gradients, so it cannot be trained or attacked.",
@@ -190,7 +190,7 @@ class Trainer:
 
     def model_with(self, weights: str) -> Model:
         """A new model with one of `weights`."""
-        model = private_copy(self._model).to(memory_format=torch.contiguous_format)
+        model = private_copy(self.model).to(memory_format=torch.contiguous_format)
         model.module.load_state_dict(self.weights[weights])
         return model
 
@@ -199,7 +199,7 @@ class Trainer:
             "history": [asdict(epoch) for epoch in self.history],
             "kept_epoch": self.kept_epoch,
             "weights": self.weights,
-            "live": _weights_of(self._model) if self.plan.averaging else self.weights["last"],
+            "live": _weights_of(self.model) if self.plan.averaging else self.weights["last"],
             "optimiser": self._optimiser.state_dict(),
         }
 
@@ -208,7 +208,7 @@ class Trainer:
         self.kept_epoch = state["kept_epoch"]
         self.weights = state["weights"]
         self._averaged.module.load_state_dict(self.weights["last"])
-        self._model.module.load_state_dict(state["live"])
+        self.model.module.load_state_dict(state["live"])
         self._reset_optimiser()
         self._optimiser.load_state_dict(state["optimiser"])
 

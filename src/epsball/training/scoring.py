@@ -1,9 +1,11 @@
 """How robust a model is before and after training."""
 
+from dataclasses import asdict
 from typing import Any
 
 import pandas as pd
 
+from epsball.attacks.attack import describe
 from epsball.core.stats import wilson
 from epsball.data.dataset import from_tensors
 from epsball.data.loading import dataset
@@ -15,18 +17,45 @@ from epsball.results.shards import ShardStore
 from epsball.runtime.messages import silenced
 from epsball.training import validation
 from epsball.training.loop import Trainer
-from epsball.training.training_data import ImageSet
+from epsball.training.training_data import relabelled
 
 _SHOWN_IMAGES = 2
 
 
-def before_and_after(
-    trainer: Trainer, test: ImageSet, settings: Settings, shards: ShardStore, illustrated: bool
+def measure(
+    trainer: Trainer, settings: Settings, shards: ShardStore, illustrated: bool
+) -> tuple[pd.DataFrame, dict[str, Any], list[Example]]:
+    """The per-image rows, the summary and the report's examples, once training is done."""
+    plan, data = trainer.plan, trainer.data
+    rows, summary, examples = _before_and_after(trainer, settings, shards, illustrated)
+    summary |= {
+        "plan": describe(plan),
+        "history": [asdict(epoch) for epoch in trainer.history],
+        "kept_epoch": trainer.kept_epoch,
+        "training_images": len(data.real),
+        "held_out_images": len(data.validation),
+        "generated_images": len(data.generated or ()),
+        "training_seconds": sum(epoch.seconds for epoch in trainer.history),
+    }
+    if data.unseen_generated is not None and plan.phases[-1].examples == "generated":  # the paper's "DDPM accuracy"
+        labeller = trainer.fast_model_of(trainer.model_with("phase start")).classifier
+        unseen = relabelled(data.unseen_generated, labeller)
+        best = trainer.fast_model_of(trainer.model_with("best"))
+        summary |= {
+            "unseen_generated_images": len(unseen),
+            "generated_accuracy": validation.accuracy(best, unseen, None, plan.threat(plan.judged_phase), plan.seed),
+        }
+    return rows, summary, examples
+
+
+def _before_and_after(
+    trainer: Trainer, settings: Settings, shards: ShardStore, illustrated: bool
 ) -> tuple[pd.DataFrame, dict[str, Any], list[Example]]:
     """Both models face the same images and attacks, so that the differences mean something."""
     phase = trainer.plan.judged_phase
     attack, search = (phase.name, phase.search) if phase.search else ("fgsm", validation.FGSM)
     threat = trainer.plan.threat(phase)
+    test = trainer.data.test
     pixels, labels = test.take(slice(None))
     data = dataset(from_tensors(pixels.cpu()), labels)
     tables = {}

@@ -50,7 +50,10 @@ class ImageSet:
 class TrainingData:
     real: ImageSet
     validation: ImageSet
+    test: ImageSet
     generated: ImageSet | None
+    unseen_generated: ImageSet | None
+    """Generated images that are not trained on."""
     source: Model | None
     """The model that transferred examples are made on."""
 
