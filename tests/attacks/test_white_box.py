@@ -73,8 +73,8 @@ def test_a_universal_perturbation_is_shared_and_carries_over_to_other_images():
 
 
 def attacker(model, images, attack, norm, eps, white_box=False):
-    surrogate = tune(diagnose(eb.load(model), images, "cpu"), "fp32")
-    return Attacker(surrogate, attack, parse_threat(eps, norm), white_box=white_box)
+    fast_model = tune(diagnose(eb.load(model), images, "cpu"), "fp32")
+    return Attacker(fast_model, attack, parse_threat(eps, norm), white_box=white_box)
 
 
 @pytest.mark.parametrize(("norm", "eps"), [("Linf", 2 / 255), ("L2", 0.05)])

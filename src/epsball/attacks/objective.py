@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -71,11 +71,8 @@ class JobData(Protocol):
         """What `train` makes of one random batch for each step of the search, each as a Problem."""
 
 
-F = TypeVar("F", bound="Fittable")
-
-
 class Fittable(Bounded):
-    def fitted(self: F, data: JobData) -> F:
+    def fitted(self, data: JobData) -> Self:
         """The same, with whatever it needs from the data."""
         return self
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from epsball.attacks.edits.backward import with_gradient
+from epsball.attacks.edits.backward import BlockEdit, with_gradient
 from epsball.attacks.objective import Edit, Pass
 from epsball.models.blocks import Site
 from epsball.models.fast import onednn
@@ -23,23 +23,22 @@ class AttentionEdit(Edit):
     def obstacle(self, fast_model: FastModel) -> str | None:
         if not fast_model.classifier.anatomy.attentions:
             return f"pna, tgr and fpr need a transformer, and {fast_model.name} has no attention."
-        return None
+        return super().obstacle(fast_model)
 
 
+@dataclass(eq=False)
 class _EditingAttention(Interceptor):
     """Hands `edit` each layer's number and its weights, of shape [images or windows, heads, tokens, tokens]."""
 
-    def __init__(self, edit: Callable[[int, Tensor], Tensor]) -> None:
-        super().__init__()
-        self._edit = edit
-        self._layers = count()
+    edit: Callable[[int, Tensor], Tensor]
+    layers: Iterator[int] = field(default_factory=count)
 
     def intercept(self, func: Call, /, *args: Any, **kwargs: Any) -> Any:
         if func is F.scaled_dot_product_attention and onednn.is_plain_attention(*args, **kwargs):
             with self:  # a fused kernel never shows its weights
                 return onednn.attention(*args, **kwargs)
         result = func(*args, **kwargs)
-        return self._edit(next(self._layers), result) if is_attention_softmax(func, result) else result
+        return self.edit(next(self.layers), result) if is_attention_softmax(func, result) else result
 
 
 @dataclass(frozen=True)
@@ -50,13 +49,8 @@ class PayNoAttention(AttentionEdit):
         return _EditingAttention(lambda layer, weights: weights.detach())
 
 
-class AttentionAndBlockEdit(AttentionEdit):
-    def obstacle(self, fast_model: FastModel) -> str | None:
-        return super().obstacle(fast_model) or fast_model.blocks.obstacle
-
-
 @dataclass(frozen=True)
-class TokenGradientRegularisation(AttentionAndBlockEdit):
+class TokenGradientRegularisation(AttentionEdit, BlockEdit):
     """TGR: scales each block's gradients down, and drops those of the most extreme tokens (Zhang et al., 2023).
 
     Ours takes each image's own extreme tokens, at the attention weights and where each branch starts.
@@ -93,7 +87,7 @@ class TokenGradientRegularisation(AttentionAndBlockEdit):
 
 
 @dataclass(frozen=True)
-class ForwardRefinement(AttentionAndBlockEdit):
+class ForwardRefinement(AttentionEdit, BlockEdit):
     """FPR: random attention in some blocks, and momentum on what each branch adds (Ren et al., 2025).
 
     The blocks are the authors' five of twelve, or those at the same depths in another model.

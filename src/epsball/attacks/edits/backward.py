@@ -70,18 +70,18 @@ class SmoothBackward(Edit):
         return _Smoothing(self, self.start * surrogate.classifier.anatomy.activations)
 
 
+@dataclass(eq=False)
 class _Smoothing(Interceptor):
-    def __init__(self, edit: SmoothBackward, untouched: float) -> None:
-        super().__init__()
-        self._edit = edit
-        self._untouched = untouched
+    edit: SmoothBackward
+    untouched: float
+    """How many of the activations to come keep their own derivative."""
 
     def intercept(self, func: Call, /, *args: Any, **kwargs: Any) -> Any:
         if activation := activation_of(func, args, kwargs):
-            self._untouched -= 1
-            if self._untouched <= -1 and args[0].requires_grad:
-                return _SmoothActivation.apply(args[0], activation, self._edit.width)
-        is_soft_pooling = func is F.max_pool2d and self._edit.pooling and args[0].requires_grad
+            self.untouched -= 1
+            if self.untouched <= -1 and args[0].requires_grad:
+                return _SmoothActivation.apply(args[0], activation, self.edit.width)
+        is_soft_pooling = func is F.max_pool2d and self.edit.pooling and args[0].requires_grad
         if is_soft_pooling and (window := _plain_window(*args, **kwargs)):
             return _SoftPooling.apply(args[0], window)
         return func(*args, **kwargs)

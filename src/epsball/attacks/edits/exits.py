@@ -41,8 +41,9 @@ def _obstacle_to_reading(fast_model: FastModel) -> str | None:
         logits, _ = read_blocks(fast_model, examples)
         if fast_model.capabilities.random or agree(logits[-1], fast_model(examples), 0.05):
             return None
-    name = fast_model.name
-    return f"se and tr cannot read the blocks of {name}: what follows them does not treat each row on its own."
+    return (
+        f"se and tr cannot read the blocks of {fast_model.name}: what follows them does not treat each row on its own."
+    )
 
 
 @dataclass(frozen=True)

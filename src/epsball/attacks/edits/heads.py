@@ -21,8 +21,10 @@ class Heads:
     """One linear head on the pooled features of each block but the last, which keeps the model's own."""
 
     def __init__(self, weight: Tensor, bias: Tensor, about: dict[str, Any]) -> None:
-        self.weight, self.bias = weight, bias
-        """[blocks - 1, features, classes] and [blocks - 1, 1, classes]."""
+        self.weight = weight
+        """[blocks - 1, features, classes]."""
+        self.bias = bias
+        """[blocks - 1, 1, classes]."""
         self.about = about
         """The model's name and hash, and what the heads were fitted to."""
         self.path: Path | None = None
