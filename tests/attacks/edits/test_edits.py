@@ -46,7 +46,7 @@ def test_every_family_takes_every_part(family):
 
 
 def test_a_model_without_blocks_is_refused():
-    with pytest.raises(eb.EpsballError, match="--blocks"):
+    with pytest.raises(eb.EpsballError, match="`blocks`"):
         eb.attack(toys.cnn(), toys.pictures(2), None, "mim+ma")
 
 
