@@ -16,7 +16,6 @@ from common import DEVICE, print_hardware, print_header, print_row, timed
 from torchvision.utils import save_image
 
 import epsball as eb
-from epsball.generation.sampling import DEFAULT_MODEL
 
 REAL = 2000
 
@@ -61,7 +60,7 @@ def main():
     print_row(
         "Real test images", options.count, "", "", distance(eb.dataset(options.data, limit=options.count).tensors()[0])
     )
-    pipeline = diffusers.DDPMPipeline.from_pretrained(DEFAULT_MODEL).to(DEVICE)
+    pipeline = diffusers.DDPMPipeline.from_pretrained("google/ddpm-cifar10-32").to(DEVICE)
     pipeline.set_progress_bar_config(disable=True)
     torch.manual_seed(0)
     batches = [timed(pipeline, 16, num_inference_steps=100, output_type="np") for _ in range(options.stock // 16)]

@@ -20,10 +20,12 @@ import torch
 import epsball as eb
 from epsball.attacks.attacker import Attacker
 from epsball.core.threats import parse_threat
+from epsball.evaluation.cache import ResultCache
 from epsball.evaluation.fitting import Fitter
 from epsball.evaluation.samples import Samples
 from epsball.models.diagnostics import diagnose
 from epsball.models.fast.tuning import tune
+from epsball.results.shards import ShardStore
 from epsball.runtime.isolation import isolated
 
 
@@ -81,8 +83,9 @@ def main():
     data = eb.dataset(options.data, limit=options.images, training=True)
     samples = Samples.of(data, models[options.source[0]], None, None)
     images, labels = samples.images(torch.arange(len(samples))), samples.labels.to(samples.classifier.device)
-    surrogates = {name: tune(diagnose(model, images)) for name, model in models.items()}
-    fit, batches = Fitter(samples, samples.labels, ()), torch.arange(len(images)).split(options.batch)
+    fast_models = {name: tune(diagnose(model, images)) for name, model in models.items()}
+    fit = Fitter(samples, samples.labels, (), ResultCache(ShardStore()), ())
+    batches = torch.arange(len(images)).split(options.batch)
     generator, deadline = np.random.default_rng(len(trials)), time.monotonic() + 60 * options.minutes
     groups = len(batches) * len(options.source)
     with isolated(0, images.device):
@@ -93,9 +96,9 @@ def main():
             rows, source = batches[batch], options.source[source]
             aims = samples.targets[rows].to(labels) if options.targeted else None
             attack, goal = eb.parse_attack(space["attack"].format(**levels)), eb.Goal(labels[rows], aims)
-            attacker = fit(Attacker(surrogates[source], attack, parse_threat(options.eps, "linf"), len(trials)), None)
+            attacker = fit(Attacker(fast_models[source], attack, parse_threat(options.eps, "linf"), len(trials)), None)
             made = attacker(images[rows], goal, rows).images
-            margins = torch.stack([goal.margin(surrogates[name](made)) for name in options.target if name != source])
+            margins = torch.stack([goal.margin(fast_models[name](made)) for name in options.target if name != source])
             score, fooled = float((margins / 2).sigmoid().mean()), float((margins > 0).float().mean())
             trials.append({"levels": levels, "batch": len(trials) % groups, "score": score, "fooled": fooled})
             with options.log.open("a") as log:

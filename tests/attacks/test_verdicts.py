@@ -11,6 +11,7 @@ import epsball as eb
 from epsball.attacks.attacker import Attacker
 from epsball.core.losses import Goal
 from epsball.core.threats import Linf
+from epsball.models.diagnostics import diagnose
 from epsball.models.fast.model import FastModel
 
 GREY = torch.full((1, 3, 4, 4), 128 / 255)
@@ -68,3 +69,13 @@ def test_an_ensemble_is_attacked_and_judged_with_its_own_resize():
     expected = (images + 2 / 255 * autograd_gradient(ensemble, images, labels).sign()).clamp(0, 1)
     assert float(((result.images - expected).abs() > 1e-6).float().mean()) < 0.01
     assert torch.equal(result.success, toys.answers(ensemble, result.images) != labels)
+
+
+def test_a_random_model_is_judged_by_its_commonest_answer():
+    def mostly_right(images):
+        is_wrong = torch.rand(len(images)) < 0.2
+        return torch.stack([1 + images.mean((1, 2, 3)), 3 * is_wrong], 1)
+
+    torch.manual_seed(0)
+    classifier = diagnose(eb.load(mostly_right, capabilities={"random": True}), GREY, "cpu")
+    assert classifier.predict(GREY.expand(200, -1, -1, -1)).float().mean() < 0.02

@@ -86,14 +86,6 @@ class Numbering:
         return torch.tensor([meaning[column[row]] for row in self.data.rows], dtype=torch.long)
 
 
-def class_numbers(data: Dataset, model: ModelClasses) -> tuple[Tensor | None, Tensor | None]:
-    """The labels and the table's targets for the rows in use."""
-    if data.labels is None:
-        return None, None
-    numbering = Numbering(data, model)
-    return numbering.labels(), usable_targets(numbering)
-
-
 def usable_targets(numbering: Numbering) -> Tensor | None:
     """A column called "target" may hold anything, which matters only to an attack that aims at it."""
     with suppress(EpsballError):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from epsball.core.stats import chance_of_at_least
 from epsball.data.dataset import Dataset
-from epsball.data.labels import ModelClasses, class_numbers
+from epsball.data.labels import ModelClasses, Numbering
 from epsball.models.classifier import Classifier
 from epsball.models.diagnostics import diagnose
 from epsball.models.loading.load import load
@@ -136,8 +136,8 @@ def _readings(sample: Dataset, classifier: Classifier) -> list[Tensor]:
     readings = []
     for base in (0, 1) if sample.label_base is None else (sample.label_base,):
         with suppress(EpsballError):  # as in training, the data may have other classes than the model
-            readings.append(class_numbers(replace(sample, label_base=base), classes)[0])
-    return [labels for labels in readings if labels is not None]
+            readings.append(Numbering(replace(sample, label_base=base), classes).labels())
+    return readings
 
 
 def _answers(classifier: Classifier, pixels: Tensor) -> Tensor:

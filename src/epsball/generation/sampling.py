@@ -16,8 +16,6 @@ from epsball.models.model import hash_weights
 from epsball.runtime.devices import halved, pick_dtype, unless_out_of_memory
 from epsball.runtime.messages import option, require, unknown
 
-DEFAULT_MODEL = "google/ddpm-cifar10-32"
-
 
 @dataclass(frozen=True)
 class Sampler:

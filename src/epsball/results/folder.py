@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from epsball.results.ownership import FOLDERS, refuse_inputs_inside, users_files
-from epsball.runtime.files import CARD, RESULT_MARKER, write_atomically
+from epsball.runtime.files import CARD, RESULT_MARKER, Unreadable, read_stored, write_atomically
 from epsball.runtime.messages import DifferentJob, EpsballError, note, option, require, some_of
 
 FORMAT_VERSION = 1
@@ -69,7 +69,7 @@ class Marker:
         if not (folder / RESULT_MARKER).is_file():
             return cls({}, [], exists=False)
         with suppress(Unreadable):
-            job = read_json(folder / RESULT_MARKER)
+            job = read_stored(folder / RESULT_MARKER, FORMAT_VERSION)
             return cls(job, present(job.pop("entries", [])), exists=True)
         job = {}
         with suppress(Unreadable):
@@ -215,21 +215,5 @@ def _existing(folder: Path, names: Sequence[str]) -> list[Path]:
     return [folder / name for name in names if (folder / name).exists()]
 
 
-class Unreadable(EpsballError):
-    """A file of epsball's is missing or damaged."""
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        stored: dict[str, Any] = json.loads(path.read_bytes())
-        newer = stored["format_version"] > FORMAT_VERSION
-    except ValueError as error:
-        raise Unreadable(f"{path} is damaged. Run the command that wrote it again.") from error
-    except (OSError, KeyError, TypeError) as error:
-        raise Unreadable(f"{path.parent} holds no readable {path.name} from epsball.") from error
-    require(not newer, f"{path.parent} was written by a newer epsball. Upgrade it.")
-    return stored
-
-
 def read_summary(folder: Path) -> dict[str, Any]:
-    return read_json(folder / "summary.json")
+    return read_stored(folder / "summary.json", FORMAT_VERSION)

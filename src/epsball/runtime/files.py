@@ -1,15 +1,34 @@
-"""Reading users' text files, and writing files that a kill cannot leave half-written."""
+"""Reading users' text files and our own records, and writing files that a kill cannot leave half-written."""
 
+import json
 import os
 from pathlib import Path
+from typing import Any
 
 from epsball.runtime.distributed import process_group
-from epsball.runtime.messages import EpsballError
+from epsball.runtime.messages import EpsballError, require
 
 RESULT_MARKER = "epsball-job.json"
 """Marks a folder of results, which may lie inside a folder of data without being part of it."""
 CARD = "model.json"
 """Marks a folder that holds a trained model."""
+
+
+class Unreadable(EpsballError):
+    """A file of epsball's is missing or damaged."""
+
+
+def read_stored(path: Path, newest_version: int) -> dict[str, Any]:
+    """A JSON file that epsball wrote."""
+    try:
+        stored: dict[str, Any] = json.loads(path.read_bytes())
+        is_newer = stored["format_version"] > newest_version
+    except ValueError as error:
+        raise Unreadable(f"{path} is damaged. Run the command that wrote it again.") from error
+    except (OSError, KeyError, TypeError) as error:
+        raise Unreadable(f"{path.parent} holds no readable {path.name} from epsball.") from error
+    require(not is_newer, f"{path.parent} was written by a newer epsball. Upgrade it.")
+    return stored
 
 
 def write_atomically(path: Path, content: bytes | memoryview) -> None:

@@ -12,7 +12,7 @@ from epsball.core.preprocessing import Preprocessing
 from epsball.models.loading.checkpoints import StateDict
 from epsball.models.loading.weights import load_weights
 from epsball.models.model import Model
-from epsball.runtime.files import CARD, write_atomically
+from epsball.runtime.files import CARD, read_stored, write_atomically
 from epsball.runtime.messages import EpsballError, require, some_of
 
 FORMAT_VERSION = 1
@@ -61,12 +61,7 @@ def write_weights(path: Path, weights: StateDict) -> None:
 
 
 def read_card(folder: Path) -> dict[str, Any]:
-    try:
-        card: dict[str, Any] = json.loads((folder / CARD).read_bytes())
-        newer = card["format_version"] > FORMAT_VERSION
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise EpsballError(f"{folder} holds no {CARD} from epsball train.") from error
-    require(not newer, f"{folder} was written by a newer epsball. Upgrade it.")
+    card = read_stored(folder / CARD, FORMAT_VERSION)
     wrong = [key for key, kind in _CARD_TYPES.items() if not isinstance(card.get(key, ...), kind)]
     require(not wrong, f"{folder / CARD} is damaged: it has no usable {some_of(wrong)}. Copy or train it again.")
     return card
