@@ -306,9 +306,9 @@ def kill_again_and_again(path, folder):
 
 @pytest.mark.slow
 def test_twenty_kills_change_nothing(write, tmp_path):
-    program = "import sys, test_studies as t; t.kill_again_and_again(*map(t.Path, sys.argv[1:]))"
+    program = "import sys, study.test_studies as t; t.kill_again_and_again(*map(t.Path, sys.argv[1:]))"
     command = [sys.executable, "-W", "ignore", "-c", program, write(CHAIN + TRANSFER), tmp_path]
-    subprocess.run(command, check=True, cwd=Path(__file__).parent, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    subprocess.run(command, check=True, cwd=Path(toys.__file__).parent, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
     pd.testing.assert_frame_equal(results(tmp_path / "whole"), results(tmp_path / "killed"))
     whole, killed = (
         {path.relative_to(out) for path in out.glob("shards/*/*.parquet")}
