@@ -180,7 +180,7 @@ def awkward_models():
         "cannot be copied": locked,
         "closure": lambda images: inner(images),
         "computed weights": computed,
-        "scripted": torch.jit.trace(toys.cnn(), toys.pictures(2)),
+        **({"scripted": torch.jit.trace(toys.cnn(), toys.pictures(2))} if hasattr(torch.jit, "trace") else {}),
         "normalises in place": toys.Wrapped(toys.cnn()[1:], before=lambda images: images.sub_(0.5).mul_(4)),
         "squeezes": toys.Wrapped(toys.cnn(), after=torch.squeeze),
         "flattens with view": toys.Wrapped(toys.cnn()[-1], before=lambda x: inner[:-2](x).view(len(x), -1)),

@@ -242,7 +242,10 @@ def test_stored_images_are_scored_again_before_the_rest_is_trusted(tmp_path, job
 @pytest.mark.parametrize(
     "build",
     [
-        lambda: torch.jit.trace(toys.cnn(), IMAGES[:2]),
+        pytest.param(
+            lambda: torch.jit.trace(toys.cnn(), IMAGES[:2]),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript"),
+        ),
         lambda: torch.ao.quantization.quantize_dynamic(toys.cnn()),
         lambda: eb.load(f"{toys.__file__}:cnn+{toys.__file__}:swin+jpeg"),
         lambda: toys.Wrapped(toys.cnn(), before=lambda images: images + 0.01 * torch.randn_like(images)),

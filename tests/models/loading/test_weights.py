@@ -2,6 +2,8 @@
 
 import argparse
 import copy
+import io
+import pickle
 import re
 from pathlib import Path
 
@@ -39,7 +41,22 @@ SAVED = {
 }
 
 
-@pytest.mark.parametrize("zipped", [True, False])
+def torch_reads_its_old_format_safely():
+    torch.save({}, file := io.BytesIO(), _use_new_zipfile_serialization=False)
+    file.seek(0)
+    try:
+        return torch.load(file, weights_only=True) == {}
+    except pickle.UnpicklingError:
+        return False
+
+
+@pytest.mark.skipif(torch_reads_its_old_format_safely(), reason="torch reads the old format")
+def test_an_old_format_that_torch_refuses_is_named(tmp_path):
+    with pytest.raises(eb.EpsballError, match=r"before 1\.6, which this version"):
+        loaded(tmp_path, SAVED["lightning"], _use_new_zipfile_serialization=False)
+
+
+@pytest.mark.parametrize("zipped", [True, False] if torch_reads_its_old_format_safely() else [True])
 @pytest.mark.parametrize("kind", SAVED)
 def test_weights_are_found_wherever_they_were_put(tmp_path, kind, zipped):
     model, images = loaded(tmp_path, SAVED[kind], _use_new_zipfile_serialization=zipped), toys.pictures(2)

@@ -1,6 +1,7 @@
 """Reading weight files without running anything in them."""
 
 import argparse
+import pickle
 import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
@@ -113,6 +114,11 @@ def _why_unreadable(path: Path, error: Exception) -> str:
         return "is a web page, and no file of weights. Download the file itself."
     if "TorchScript" in str(error):
         return "is a TorchScript program, which is never run. If you trust it, torch.jit.load it in a Python file."
+    if start.startswith(pickle.PROTO) and "not in the zipfile format" in str(error):
+        return (
+            "is in the format of PyTorch before 1.6, which this version of torch cannot read safely. If you trust the "
+            "file, open it with torch.load(..., weights_only=False), and save it again."
+        )
     if "GLOBAL" in str(error) or "Unsupported operand" in str(error):
         return (
             f"holds pickled objects{_classes_in(path)}, and pickled code is never run. If you trust the file, open it "
