@@ -8,7 +8,8 @@ from properties import ODD_NUMBERS, jumble, seeded, value_or_refusal
 import epsball as eb
 from epsball import parts
 from epsball.attacks.attack import describe
-from epsball.attacks.catalogue import BASES, MODIFIERS
+from epsball.attacks.catalogue import BASES
+from epsball.attacks.modifiers import MODIFIERS
 from epsball.core.grammar import options_of
 
 SHARES = st.integers(1, 100).map(lambda percent: percent / 100)

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import epsball as eb
 from epsball.attacks import driver, problem
 from epsball.attacks.attacker import Attacker
-from epsball.attacks.catalogue import MODIFIERS
+from epsball.attacks.modifiers import MODIFIERS
 from epsball.attacks.searches import fab, square
 from epsball.core.threats import parse_threat
 from epsball.models.diagnostics import diagnose

@@ -17,7 +17,7 @@ from epsball.evaluation.normalisation import with_best_normalisation
 from epsball.evaluation.samples import Samples
 from epsball.evaluation.settings import Settings
 from epsball.models.loading.load import ModelLike, as_model
-from epsball.models.model import Ensemble, Model
+from epsball.models.model import Model
 from epsball.results.folder import FORMAT_VERSION, SCRATCH, SHARDS, OutputLock
 from epsball.results.outputs import Example, write_result
 from epsball.results.shards import ShardStore
@@ -117,7 +117,7 @@ class Job:
             "kind": self.kind,
             **summary,
             **self._record,
-            "preprocessing": {one.name: one.describe_input() for model in models for one in _members(model)},
+            "preprocessing": {one.name: one.describe_input() for model in models for one in model.members or [model]},
             "examples": [example.captions for example in examples],
             **asdict(self._messages),
         }
@@ -136,10 +136,6 @@ class Job:
     def _with_lock(self, work: Callable[[OutputLock], None]) -> None:
         if self.folder is not None:
             process_group().on_main(lambda: None if self._lock is None else work(self._lock))
-
-
-def _members(model: Model) -> Sequence[Model]:
-    return model.network.members if isinstance(model.network, Ensemble) else [model]
 
 
 def _paths_of(inputs: Sequence[Dataset | Path | None]) -> Iterator[Path]:

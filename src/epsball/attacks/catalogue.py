@@ -15,8 +15,6 @@ from epsball.attacks.searches import apgd, ascent, auto, cw, fab, jsma, nes, squ
 from epsball.core.grammar import FILE_PART, configured, from_file, options_of, spelled, terms
 from epsball.runtime.messages import require, unknown
 
-__all__ = ["BASES", "MODIFIERS", "PAPER_ATTACKS", "parse_attack", "without_files"]
-
 
 @dataclass(frozen=True)
 class Base:

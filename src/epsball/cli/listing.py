@@ -21,7 +21,8 @@ def list_(what: Annotated[str, Argument(help="attacks, recipes or studies")] = "
 
 
 def _attacks() -> None:
-    from epsball.attacks.catalogue import BASES, MODIFIERS
+    from epsball.attacks.catalogue import BASES
+    from epsball.attacks.modifiers import MODIFIERS
 
     say("An attack is a base and any modifiers, with options in brackets: mim(steps=50)+se+ma(keep=0.9)")
     say("Every base also takes passes=N, restarts=N, and rivals=N to aim in turn at the N likeliest other classes.")

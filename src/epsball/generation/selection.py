@@ -8,6 +8,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from epsball.core.batch import rows_where
 from epsball.core.preprocessing import Preprocessing
 from epsball.data.decoding import decode
 from epsball.generation.sampling import Generator
@@ -71,7 +72,7 @@ def fill(
         while shards.kept < count:
             if shards.drawn >= _MOST_DRAWS_PER_IMAGE * count:
                 shards.flush()
-                short = some_of((shards.counts < quotas).nonzero()[:, 0].tolist())
+                short = some_of(rows_where(shards.counts < quotas).tolist())
                 cause = f"{name} gave no finite answer for {unlabelled}. " if unlabelled else ""
                 raise EpsballError(
                     f"Only {shards.kept} of {shards.drawn} images were kept, and the classes {short} are still short. "

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from epsball.runtime.messages import EpsballError, first_line, unknown
+from epsball.runtime.messages import EpsballError, cause, unknown
 
 _named: set[Path] = set()
 """The records of this process, which stand even if no folder can be written."""
@@ -46,7 +46,7 @@ def built_from(path: Path, name: str, build: Callable[[Any], Any], named: bool =
     except EpsballError:
         raise
     except Exception as error:
-        raise EpsballError(f"{path}:{name} failed with {type(error).__name__}: {first_line(error)}") from error
+        raise EpsballError(f"{path}:{name} failed with {cause(error)}") from error
 
 
 class _FromSource(SourceFileLoader):

@@ -6,7 +6,7 @@ import toys
 
 import epsball as eb
 from epsball import parts
-from epsball.attacks.catalogue import MODIFIERS
+from epsball.attacks.modifiers import MODIFIERS
 
 VIEWS = [name for name, part in MODIFIERS.items() if isinstance(part, eb.View)]
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from epsball.attacks.attack import Attack
 from epsball.attacks.catalogue import parse_attack
+from epsball.core.batch import rows_where
 from epsball.core.threats import Threat
 from epsball.evaluation.robustness.state import EvaluationState
 from epsball.models.fast.model import FastModel
@@ -70,7 +71,7 @@ def _rank_targets(state: EvaluationState, model: FastModel, untargeted_gaps: Ten
     reach = nearest - untargeted_gaps
     for rank, clean_gaps in enumerate(state.clean.gaps.T):
         is_within_reach = (clean_gaps <= nearest + _SAFETY * reach.abs()) | (rank < _ALWAYS_RANKED)
-        rows = (state.robust & is_within_reach).nonzero()[:, 0]
+        rows = rows_where(state.robust & is_within_reach)
         gaps[rows, rank] = -state.attack(attack, model, rows, state.clean.rivals[rows, rank])
         reach[rows] = torch.maximum(reach[rows], (clean_gaps - gaps[:, rank])[rows])
     return gaps

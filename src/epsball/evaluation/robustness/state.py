@@ -10,7 +10,7 @@ from torch import Tensor
 from epsball.attacks.attack import Attack
 from epsball.attacks.attacker import Attacker, full_pool_size, precision_for
 from epsball.attacks.driver import EarlyStop
-from epsball.core.batch import chunks, select
+from epsball.core.batch import chunks, rows_where, select
 from epsball.core.losses import NO_ANSWER, Goal
 from epsball.core.rng import Rng
 from epsball.core.threats import Threat
@@ -70,7 +70,7 @@ class EvaluationState:
         return self.runner.fast_model(self.classifier, precision, True)
 
     def survivors(self) -> Tensor:
-        return self.robust.nonzero()[:, 0]
+        return rows_where(self.robust)
 
     def shuffled(self, positions: Tensor, site: str) -> Tensor:
         """An order for `positions` that the seed fixes."""

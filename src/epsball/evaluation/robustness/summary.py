@@ -7,6 +7,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from epsball.core.batch import rows_where
 from epsball.core.stats import chance_of_at_least, share, wilson
 from epsball.evaluation.predictions import warn_of_no_answer
 from epsball.evaluation.robustness.state import UNBROKEN, EvaluationState
@@ -21,7 +22,7 @@ def summarise(state: EvaluationState) -> dict[str, Any]:
     samples = state.runner.samples
     is_right = state.clean.most == state.labels
     _warn_of_flat_gradients(state)
-    warn_of_no_answer(state.classifier.model.name, samples.names(state.unanswered.nonzero()[:, 0]))
+    warn_of_no_answer(state.classifier.model.name, samples.names(rows_where(state.unanswered)))
     return {
         "images": len(samples),
         "labelled": samples.labels is not None,
@@ -71,7 +72,7 @@ def _class_rates(state: EvaluationState, label: int) -> dict[str, Any]:
 
 
 def _warn_of_flat_gradients(state: EvaluationState) -> None:
-    flat = (state.robust & ~state.had_gradient).nonzero()[:, 0]
+    flat = rows_where(state.robust & ~state.had_gradient)
     if len(flat) and any(stage.gradients for stage in state.stages):
         state.is_weak_bound |= len(flat) > _MOST_FLAT * int(state.robust.sum())
         warn(

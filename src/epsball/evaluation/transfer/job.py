@@ -13,7 +13,7 @@ from torch import Tensor
 
 from epsball.attacks.attack import Attack, describe
 from epsball.attacks.edits.heads import Heads
-from epsball.core.batch import evenly_spread, select
+from epsball.core.batch import evenly_spread, rows_where, select
 from epsball.core.hashing import digest
 from epsball.core.losses import Goal
 from epsball.core.threats import Threat
@@ -136,7 +136,7 @@ class Transfer:
         """A hash of the pixels, the labels, and which images count."""
         labels = self.source_attacks[0].goal.labels
         table_targets = self.plan.aim is None or self.runner.samples.targets
-        return digest(self.runner.hashes, labels, self.is_attacked.nonzero()[:, 0], table_targets)
+        return digest(self.runner.hashes, labels, rows_where(self.is_attacked), table_targets)
 
     def behaviours(self) -> list[str]:
         identities = {model: self.runner.cache.identity(one) for model, one in self.classifiers.items()}
@@ -255,7 +255,7 @@ def _aims(aim: Any, samples: Samples, clean: Predictions) -> Tensor | None:
     given = [aim] * len(samples) if isinstance(aim, int) else aim
     aims = torch.tensor(whole_numbers(given, len(samples), "targets"), dtype=torch.long)
     classes = samples.classifier.classes
-    outside = ((aims < 0) | (aims >= classes)).nonzero()[:, 0]
+    outside = rows_where((aims < 0) | (aims >= classes))
     require(len(outside) == 0, f"The targets of images {some_of(samples.names(outside))} are not 0 to {classes - 1}.")
     return aims
 
