@@ -61,7 +61,10 @@ def test_a_study_runs_again_in_its_folders():
     result = study.run("study.toml", "study")
     assert {cell["status"] for cell in result.cells} == {"done"}
     assert [cell["folder"] for cell in result.cells] == [cell["folder"] for cell in summary_of("study")["cells"]]
-    assert not Path("study/earlier").exists()
+    assert not [path for path in Path("study").glob("earlier/*/*") if path.is_dir()]
+    # The released figures are from bf16 gradients, and fp32 fools one image less. Their report is then kept.
+    same_precision = {cell["summary"]["precision"] for cell in result.cells} == {"bfloat16", "float32"}
+    assert not (same_precision and Path("study/earlier").exists())
 
 
 def test_a_trained_model_gives_the_recorded_logits(made):

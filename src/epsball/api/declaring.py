@@ -13,12 +13,9 @@ import inspect
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, ParamSpec, TypeVar, get_args
+from typing import Any, get_args
 
 from epsball.runtime.messages import EpsballError, option, unknown
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 REQUIRED = inspect.Parameter.empty
 _PLAIN_TYPES = {annotation: kind for kind in (bool, int, float) for annotation in (kind, kind | None)}
@@ -68,7 +65,7 @@ def declared_options(function: Callable[..., Any]) -> dict[str, Option]:
     return options
 
 
-def with_checked_options(function: Callable[P, R]) -> Callable[P, R]:
+def with_checked_options[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """Checks the declared options at each call. For `help()`, it moves them from the signature to the docstring."""
     options = declared_options(function)
     signature = inspect.signature(function)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -56,11 +56,8 @@ class SearchState:
     """The fast model's margin there: positive if it is fooled, and minus infinity if that is not known."""
 
 
-S = TypeVar("S", bound=SearchState)
-
-
 @dataclass(frozen=True)
-class Search(Fittable, ABC, Generic[S]):
+class Search[S: SearchState](Fittable, ABC):
     """A way of moving through the ball. Write `init` and `step`; the other hooks have defaults."""
 
     steps: int

@@ -3,15 +3,13 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import TypeVar, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 
-T = TypeVar("T")
 
-
-def select(value: T, rows: Tensor | slice) -> T:
+def select[T](value: T, rows: Tensor | slice) -> T:
     """The given rows of every tensor in a tensor, tuple or dataclass. Other values pass through."""
     if isinstance(value, Tensor):
         return cast(T, value[rows])
@@ -22,7 +20,7 @@ def select(value: T, rows: Tensor | slice) -> T:
     return value
 
 
-def joined(parts: Sequence[T]) -> T:
+def joined[T](parts: Sequence[T]) -> T:
     """The rows of tensors, or of dataclasses of them, one after the other."""
     if len(parts) == 1:
         return parts[0]
@@ -31,13 +29,13 @@ def joined(parts: Sequence[T]) -> T:
     return type(parts[0])(**{name: joined([getattr(part, name) for part in parts]) for name in vars(parts[0])})
 
 
-def put(destination: T, rows: Tensor, source: T) -> None:
+def put[T](destination: T, rows: Tensor, source: T) -> None:
     """`destination[rows] = source`, for tensors or dataclasses of them."""
     for target, values in _paired(destination, source):
         target[rows] = values
 
 
-def overwrite(destination: T, source: T, where: Tensor) -> None:
+def overwrite[T](destination: T, source: T, where: Tensor) -> None:
     """Copies, in place, the rows for which `where` holds, without waiting for a GPU."""
     rows = rows_where(where) if reads_at_once(where) else None  # torch.where is slow on a CPU
     for target, values in _paired(destination, source):

@@ -6,12 +6,10 @@ import numbers
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 from epsball.runtime.messages import EpsballError, require, unknown
 from epsball.runtime.user_files import built_from
-
-T = TypeVar("T")
 
 Amount = float | str
 """A number, or text such as "8/255"."""
@@ -40,7 +38,7 @@ def terms(text: str, example: str) -> list[tuple[str, dict[str, str]]]:
     return found
 
 
-def from_file(term: str, home: Path | None, build: Callable[[Any], T]) -> T:
+def from_file[T](term: str, home: Path | None, build: Callable[[Any], T]) -> T:
     """What `build` makes of "file.py:Name". This runs the file."""
     file, _, name = term.rpartition(":")
     return built_from((home or Path()) / Path(file).expanduser(), name, build)  # type: ignore[no-any-return]
@@ -63,7 +61,7 @@ def options_of(part: Any) -> dict[str, type]:
     return {name: kind for name, kind in kinds.items() if kind in (int, float, bool, str)}
 
 
-def configured(part: T, name: str, options: dict[str, str]) -> T:
+def configured[T](part: T, name: str, options: dict[str, str]) -> T:
     kinds = options_of(part)
     for key in options:
         if key not in kinds:
@@ -84,7 +82,7 @@ def _parse_option(text: str, kind: type, name: str) -> Any:
     return kind(number)
 
 
-def within(interval: str, default: T, kw_only: Any = dataclasses.MISSING) -> T:
+def within[T](interval: str, default: T, kw_only: Any = dataclasses.MISSING) -> T:
     """A field of a `Bounded` dataclass, whose value is None or lies in an interval such as "(0, 1]"."""
     return dataclasses.field(default=default, kw_only=kw_only, metadata={"interval": interval})
 

@@ -7,12 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import PurePath
-from typing import TypeVar
 
 from epsball.data.dataset import Dataset, Label
 from epsball.runtime.messages import EpsballError, note, option, require, silenced, some_of, unknown
 
-P = TypeVar("P", bound=PurePath)
 Splits = Mapping[str, Callable[[], Dataset | None]]
 """For each split's name, what opens it. That gives None if the split turns out to have no images."""
 
@@ -90,7 +88,7 @@ def split_folders(names: Collection[str]) -> list[str]:
     return []
 
 
-def by_split(files: Iterable[P], wanted: str | None) -> dict[str, list[P]]:
+def by_split[P: PurePath](files: Iterable[P], wanted: str | None) -> dict[str, list[P]]:
     """Files by the split that their name or their folder's mentions."""
     splits = defaultdict(list)
     known = {*KINDS, (wanted or "test").lower()}
@@ -100,7 +98,9 @@ def by_split(files: Iterable[P], wanted: str | None) -> dict[str, list[P]]:
     return dict(splits)
 
 
-def choose_files(files: Iterable[P], read: Callable[[list[P], Request], Dataset], request: Request) -> Dataset | None:
+def choose_files[P: PurePath](
+    files: Iterable[P], read: Callable[[list[P], Request], Dataset], request: Request
+) -> Dataset | None:
     """Files that are not named after splits may hold the splits themselves."""
     splits = by_split(files, request.split)
     if set(splits) <= {UNSPLIT}:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
-from typing import Literal, TypeVar
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -33,8 +33,6 @@ from epsball.runtime.progress import Advance, bar, ignore
 Kept = Literal["all", "solved", "a few solved"]
 """Which of an attack's images are kept with its records."""
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _A_FEW = 2
 
@@ -196,7 +194,7 @@ def _are_kept(kept: Kept, solved: Tensor) -> Tensor:
     return solved if kept == "solved" else solved & (solved.cumsum(0) <= _A_FEW)
 
 
-def shared_map(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+def shared_map[Item, Result](work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """Each process does its share of the work, and all get all the results, in the order of the items."""
     group = process_group()
     shares = group.gather([work(item) for item in group.share(items)])

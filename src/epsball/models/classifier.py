@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -17,8 +16,6 @@ from epsball.models.fast.trace import Anatomy
 from epsball.models.model import Model
 from epsball.models.scores import OutputFormat
 from epsball.runtime.devices import halved, unless_out_of_memory
-
-T = TypeVar("T")
 
 VOTES = 25
 """Passes per verdict for a model whose output is random."""
@@ -66,7 +63,7 @@ class Classifier:
     def place(self, images: Tensor) -> Tensor:
         return self.borrowed.place(images)
 
-    def in_batches(self, count: int, work: Callable[[slice], T], divisible: bool = False) -> list[T]:
+    def in_batches[T](self, count: int, work: Callable[[slice], T], divisible: bool = False) -> list[T]:
         """`work` for each batch of `count` rows. When memory runs out, the batch size is halved for good.
 
         `divisible` work fills the batch size by itself, however few the rows.

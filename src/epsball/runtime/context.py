@@ -3,13 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
 @contextmanager
-def set_within(variable: ContextVar[T], value: T) -> Iterator[T]:
+def set_within[T](variable: ContextVar[T], value: T) -> Iterator[T]:
     token = variable.set(value)
     try:
         yield value

@@ -7,14 +7,13 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from epsball.runtime.context import set_within
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-T = TypeVar("T")
 
 _LONGEST_WAIT = timedelta(days=1)
 
@@ -29,10 +28,10 @@ class ProcessGroup:
         """The main process alone prints, and writes what is not a shard or an image."""
         return self.rank == 0
 
-    def share(self, items: Sequence[T]) -> Sequence[T]:
+    def share[T](self, items: Sequence[T]) -> Sequence[T]:
         return items[self.rank :: self.size]
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every process's value, in order of rank. It waits for all of them."""
         if self.size == 1:
             return [value]
@@ -50,7 +49,7 @@ class ProcessGroup:
             torch.distributed.all_reduce(total := tensor.contiguous())
             tensor.copy_(total / self.size)
 
-    def on_main(self, work: Callable[[], T]) -> T:
+    def on_main[T](self, work: Callable[[], T]) -> T:
         """The main process does the work, and every process gets its result or its error."""
         try:
             result = work() if self.is_main else None

@@ -31,7 +31,8 @@ def built_from(path: Path, name: str, build: Callable[[Any], Any], named: bool =
     Unless the user has `named` it just now, it and each neighbour that it imports must be as they were when they did.
     """
     module_name = f"epsball_user_{path.stem}"
-    spec = importlib.util.spec_from_file_location(module_name, path, loader=_FromSource(module_name, str(path)))
+    loader: Any = _FromSource(module_name, str(path))  # the stubs still ask for a method that Python has dropped
+    spec = importlib.util.spec_from_file_location(module_name, path, loader=loader)
     if not path.is_file() or spec is None or spec.loader is None:
         raise EpsballError(f"There is no Python file at {path}.")
     named = named and all(finder.named for finder in sys.meta_path if isinstance(finder, _Imports))

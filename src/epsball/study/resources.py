@@ -3,7 +3,6 @@
 import os
 import unicodedata
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 
@@ -18,8 +17,6 @@ from epsball.runtime.distributed import process_group
 from epsball.runtime.messages import Unavailable, option, require
 from epsball.study.cells import Cell, Named
 from epsball.study.schema import SUBSET_KEYS, DataEntry, ModelEntry, Study
-
-T = TypeVar("T")
 
 
 class Resources:
@@ -129,7 +126,7 @@ class Resources:
         return self._loaded[key]
 
 
-def _entry(entries: dict[str, T], name: str) -> T | None:
+def _entry[T](entries: dict[str, T], name: str) -> T | None:
     return entries.get(name) or next((entry for key, entry in entries.items() if key.lower() == name.lower()), None)
 
 
