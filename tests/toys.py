@@ -95,7 +95,7 @@ class Homemade(nn.Module):
 def a_pass(images, labels=None, rng=None, clean=None):
     goal = eb.Goal(torch.zeros(len(images), dtype=torch.long) if labels is None else labels)
     rng = rng or eb.Rng.seeded(0, torch.arange(len(images)))
-    return eb.Pass(rng, images if clean is None else clean, goal, 0.1, Memory.empty(images), goal.labels * 0)
+    return eb.Pass(rng, images if clean is None else clean, goal, 0.1, Memory.empty(images), goal.labels * 0, rng, 0.0)
 
 
 def linear(classes, shape=(3, 8, 8)):

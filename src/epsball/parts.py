@@ -4,10 +4,12 @@ from epsball.attacks.edits.attention import ForwardRefinement, PayNoAttention, T
 from epsball.attacks.edits.backward import SkipGradient, SmoothBackward
 from epsball.attacks.edits.exits import SelfEnsemble, TokenRefinement
 from epsball.attacks.edits.maxwells_demon import MaxwellsDemon
+from epsball.attacks.edits.smoothed import SmoothedGradients
 from epsball.attacks.objective import Objective
 from epsball.attacks.rules.momentum import Momentum, Nesterov
 from epsball.attacks.rules.sampling import FlatRegion, VarianceTuning
 from epsball.attacks.rules.smoothing import Compression, TranslationInvariance
+from epsball.attacks.searches.anneal import Anneal
 from epsball.attacks.searches.apgd import Apgd
 from epsball.attacks.searches.ascent import Ascent
 from epsball.attacks.searches.auto import Auto
@@ -24,6 +26,7 @@ from epsball.core.losses import CrossEntropy, Dlr, Logit, Margin
 
 __all__ = [
     "Admix",
+    "Anneal",
     "Apgd",
     "Ascent",
     "Auto",
@@ -55,6 +58,7 @@ __all__ = [
     "SelfEnsemble",
     "SkipGradient",
     "SmoothBackward",
+    "SmoothedGradients",
     "Square",
     "StructureInvariance",
     "TokenGradientRegularisation",

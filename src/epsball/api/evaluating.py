@@ -1,6 +1,6 @@
 """`evaluate`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import epsball as eb
@@ -20,10 +20,14 @@ def evaluate(
     ] = None,
     norm: options.Norm = "linf",
     suite: Annotated[
-        str, Option("fast, or autoattack for the standard four attacks.", choices=("fast", "autoattack"))
+        str,
+        Option(
+            "fast, thorough for the lowest figure, or autoattack for the standard four attacks.",
+            choices=("fast", "thorough", "autoattack"),
+        ),
     ] = "fast",
     attacks: Annotated[
-        "str | eb.Attack | Sequence[str | eb.Attack]",
+        "str | eb.Attack | Callable[..., Any] | Sequence[str | eb.Attack | Callable[..., Any]]",
         Option(f"Attacks that join the suite's worst case. {options.ATTACK_HELP}", many=True, flag="attack"),
     ] = (),
     seed: options.Seed = 0,
@@ -37,14 +41,16 @@ def evaluate(
 ) -> "eb.Evaluation":
     """Measures robust accuracy: the share of images that no attack of a suite can make the model get wrong.
 
-    `images` and `keep_images` are as for `attack`. Read the result's `warnings` before you trust its figures.
+    `attacks` may also be functions `(model, images, labels, eps) -> images`. `images` and `keep_images` are as for
+    `attack`. With `out`, every example is kept there without loss. Read the result's `warnings` before you trust its
+    figures.
     """
     import torch
 
     from epsball.api import jobs
     from epsball.attacks.attack import describe
     from epsball.core.threats import parse_threat
-    from epsball.evaluation.keeping import clean_images
+    from epsball.evaluation.keeping import EvaluationImages
     from epsball.evaluation.robustness.job import Robustness
 
     with jobs.running(
@@ -69,17 +75,14 @@ def evaluate(
         )
         job.begin(data=work.inputs, computation=job.folder and work.behaviours())
 
-        kept = clean_images(work.samples, getattr(images, "device", "cpu"), wanted=keep_images)
-
-        def keep(positions: torch.Tensor, adversarial: torch.Tensor) -> None:
-            kept[positions] = adversarial.to(kept.device)
-
-        rows, summary = work.run(keep if keep_images else None)
+        kept = EvaluationImages(work.samples, work.labels, getattr(images, "device", "cpu"), job.folder, keep_images)
+        rows, summary = work.run(kept.add if keep_images or job.folder else None)
+        examples = kept.completed()
         return eb.Evaluation.of(
             job.finish(summary, rows, work.examples, [loaded]),
             rows,
-            images=kept,
-            robust=torch.tensor(rows.robust.to_numpy(), device=kept.device),
+            images=examples,
+            robust=torch.tensor(rows.robust.to_numpy(), device=examples.device),
         )
 
 

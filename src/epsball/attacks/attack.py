@@ -1,5 +1,6 @@
 """An attack: an objective and a search."""
 
+import re
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
@@ -97,7 +98,11 @@ def describe(value: Any) -> Any:
         return digest(value)[:16]
     if isinstance(value, tuple):
         return [describe(item) for item in value]
-    return value if isinstance(value, bool | int | float | str | None) else getattr(value, "__name__", repr(value))
+    return (
+        value
+        if isinstance(value, bool | int | float | str | None)
+        else getattr(value, "__name__", None) or re.sub(r" at 0x\w+", "", repr(value))
+    )
 
 
 def is_own(value: Any) -> bool:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from epsball.attacks.attack import Attack, is_own
@@ -44,6 +45,9 @@ class Attacker:
         """Raises before any long work if the attack cannot run on this model and threat."""
         if obstacle := self.attack.obstacle(self.fast_model, self.threat):
             raise EpsballError(obstacle)
+        if substitute := getattr(self.attack.objective.loss, "substitute", None):
+            for text in substitute(self.fast_model.classifier.classes):
+                note(text)
         if self.attack.search.falls_short(self.threat):
             warn(
                 f"{self.attack.name}'s steps add up to less than eps, so it cannot use its whole budget. "
@@ -144,11 +148,19 @@ class Attacker:
     def _verify(self, images: Tensor, problem: Problem) -> Tensor:
         if self.quantize:
             images = self.threat.to_8_bits(images, problem.clean)
-        scores = self.fast_model.classifier.verdict(images)
-        margin = problem.goal.margin(scores)
-        is_tie = margin == 0  # as between whole or clipped scores, where the first class wins
-        is_decisive = is_tie | (margin > _DECISIVE * magnitude(scores))
+        classifier, repair = self.fast_model.classifier, self.fast_model.repair
+        scores = classifier.verdict(images)
+        is_decisive = _is_decisive(scores, problem.goal)
+        if repair is not None and repair.scores is not None:  # a squashed output makes a clear lead look like noise
+            behind = classifier.in_batches(len(images), lambda rows: repair.logits(classifier, images[rows]))
+            is_decisive |= _is_decisive(torch.cat(behind), problem.goal)
         return is_decisive & problem.goal.is_reached_by(predictions(scores))
+
+
+def _is_decisive(scores: Tensor, goal: Goal) -> Tensor:
+    margin = goal.margin(scores)
+    is_tie = margin == 0  # as between whole or clipped scores, where the first class wins
+    return is_tie | (margin > _DECISIVE * magnitude(scores))
 
 
 def _shifted(early_stop: EarlyStop, first_place: int) -> EarlyStop:

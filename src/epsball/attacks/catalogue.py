@@ -3,6 +3,7 @@
 A new search is a line in `BASES`.
 """
 
+import inspect
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,8 @@ from epsball.attacks.attack import Attack
 from epsball.attacks.driver import Search
 from epsball.attacks.modifiers import MODIFIERS
 from epsball.attacks.rules.momentum import Momentum
-from epsball.attacks.searches import apgd, ascent, auto, cw, fab, jsma, nes, square, universal
+from epsball.attacks.searches import anneal, apgd, ascent, auto, cw, fab, jsma, nes, square, universal
+from epsball.attacks.searches.function import AttackFunction, Function
 from epsball.core.grammar import FILE_PART, configured, from_file, options_of, spelled, terms
 from epsball.runtime.messages import require, unknown
 
@@ -48,6 +50,12 @@ BASES = {
     "apgd-ce": Base("apgd, by its name in AutoAttack", Attack(apgd.Apgd())),
     "apgd-dlr": Base("apgd+dlr", Attack(apgd.Apgd()), ("dlr",)),
     "apgd-t": Base("apgd+dlr, aimed at each likely class in turn", Attack(apgd.Apgd(), rivals=9), ("dlr",)),
+    "anneal": Base(
+        "Shrinking steps on smoothed gradients, which find what apgd misses",
+        Attack(anneal.Anneal()),
+        ("smooth", "margin"),
+        named_after="smooth",
+    ),
     "fab": Base(
         "Targeted FAB, which walks the boundary (Croce and Hein, 2020)", Attack(fab.Fab(), rivals=9), ("margin",)
     ),
@@ -67,11 +75,16 @@ PAPER_ATTACKS = tuple(
 """The 24 rows of Table 1 of Lyu et al. (2024)."""
 
 
-def parse_attack(attack: str | Attack, home: Path | None = None) -> Attack:
+def parse_attack(attack: str | Attack | AttackFunction, home: Path | None = None) -> Attack:
     """What an attack string stands for. The paths of parts in the user's own files start at `home`."""
     if isinstance(attack, Attack):
         return attack
-    require(isinstance(attack, str), f"An attack is a string such as 'mim+ma', or an Attack, not {attack!r}.")
+    if callable(attack):
+        search = Function(function=attack)
+        return Attack(search, name=search.name)
+    require(
+        isinstance(attack, str), f"An attack is a string such as 'mim+ma', an Attack or a function, not {attack!r}."
+    )
     (first, options), *added = terms(spelled(attack), "mim+se+ma(keep=0.9)")
     built, implied = _base(first, options, home)
     seen = set()
@@ -110,10 +123,22 @@ def _base(name: str, options: dict[str, str], home: Path | None) -> tuple[Attack
 
 def _as_search(defined: Any) -> Any:
     search = defined() if isinstance(defined, type) else defined
+    if callable(search) and _takes_four_arguments(search):
+        return Function(function=search)
     require(
-        isinstance(search, Search), f"{search!r} is no Search. A modifier follows a base, as in 'mim+file.py:Name'."
+        isinstance(search, Search),
+        f"{search!r} is no Search, and no function of (model, images, labels, eps). "
+        "A modifier follows a base, as in 'mim+file.py:Name'.",
     )
     return search
+
+
+def _takes_four_arguments(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind("model", "images", "labels", "eps")
+    except TypeError:
+        return False
+    return True
 
 
 def _as_modifier(defined: Any) -> Any:

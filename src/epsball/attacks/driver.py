@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -160,7 +160,7 @@ def run(
             problem = problem.take(staying)
 
         if index < search.steps:
-            state = search.step(state, problem, index)
+            state = search.step(state, replace(problem, progress=(index + 1) / search.steps), index)
             advance(len(running.places) / search.steps)
     put(outcome, running.places, running.outcome(search.result(state), state, problem))
     return outcome

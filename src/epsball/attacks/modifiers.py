@@ -1,6 +1,6 @@
 """The parts that follow a `+` in an attack string. A new one is a line in `MODIFIERS`."""
 
-from epsball.attacks.edits import attention, backward, exits, maxwells_demon
+from epsball.attacks.edits import attention, backward, exits, maxwells_demon, smoothed
 from epsball.attacks.objective import Part
 from epsball.attacks.rules import momentum, sampling, smoothing
 from epsball.attacks.views import blockwise, geometric, photometric
@@ -29,6 +29,7 @@ MODIFIERS: dict[str, Part | losses.Loss] = {
     "ma": maxwells_demon.MaxwellsDemon(),
     "sgm": backward.SkipGradient(),
     "bpa": backward.SmoothBackward(),
+    "smooth": smoothed.SmoothedGradients(),
     "pna": attention.PayNoAttention(),
     "tgr": attention.TokenGradientRegularisation(),
     "fpr": attention.ForwardRefinement(),

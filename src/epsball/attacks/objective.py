@@ -56,6 +56,10 @@ class Pass:
     memory: Memory
     copy: Tensor
     """For each image, which of the view's `copies` this is."""
+    attempt: Rng
+    """Random draws for each image that stay the same from step to step."""
+    progress: float
+    """The share of its steps that the search has taken."""
 
 
 class JobData(Protocol):

@@ -42,6 +42,8 @@ class Problem:
     rng: Rng
     count: QueryCount
     memory: Memory
+    progress: float = 0.0
+    """The share of its steps that the search has taken."""
 
     @classmethod
     def fresh(
@@ -87,4 +89,6 @@ class Problem:
 
     def _pass(self, site: tuple[int | str, ...]) -> Pass:
         first_copy = torch.zeros_like(self.memory.places)
-        return Pass(self.rng.at(*site), self.clean, self.goal, self.radius, self.memory, first_copy)
+        return Pass(
+            self.rng.at(*site), self.clean, self.goal, self.radius, self.memory, first_copy, self.rng, self.progress
+        )

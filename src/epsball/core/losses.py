@@ -117,6 +117,11 @@ class Margin:
 class Dlr:
     """The margin over the spread of the top logits (Croce and Hein, 2020). With too few classes, the plain margin."""
 
+    def substitute(self, classes: int) -> list[str]:
+        """What a report must say of a model with this many classes."""
+        where = "wherever it has a target" if classes == 3 else "everywhere"
+        return [f"With {classes} classes, the DLR loss is replaced by the plain margin {where}."] if classes < 4 else []
+
     def __call__(self, logits: Tensor, goal: Goal) -> Tensor:
         margin = Margin()(logits, goal)
         needed = 3 if goal.targets is None else 4

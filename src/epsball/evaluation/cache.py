@@ -46,7 +46,9 @@ class ResultCache:
             return ShardTable()
         attack = describe(attacker.attack) | {"name": None}
         settings = (attacker.threat, attacker.seed, attacker.white_box, attacker.quantize, attacker.fast_model.dtype)
-        return self.table(kind, classifier, self.identity(classifier).backward, attack, *settings)
+        # A repair is fitted to the model's examples.
+        repairs = [one.repair and digest(one.classifier.examples) for one in attacker.fast_model.members]
+        return self.table(kind, classifier, self.identity(classifier).backward, repairs, attack, *settings)
 
     def witness(self, classifier: Classifier, kind: str, images: Tensor, scores: Tensor | None = None) -> None:
         """Keeps a few of the first clean or adversarial images that the model has scored."""

@@ -7,10 +7,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from epsball.core.batch import rows_where
 from epsball.data.dataset import Dataset
 from epsball.data.sources import Tensors
 from epsball.evaluation.samples import Samples
 from epsball.results import outputs
+from epsball.results.adversarial import AdversarialFiles
 from epsball.runtime.distributed import process_group
 
 
@@ -40,11 +42,36 @@ class AdversarialImages:
         return torch.cat([self._no_images, *(pool.to(self.device) for pool in pools if pool is not None)])
 
 
-def clean_images(samples: Samples, device: torch.device | str, wanted: bool) -> Tensor:
-    """All the images as one tensor, in which an evaluation replaces those that it breaks. Empty unless `wanted`."""
-    classifier = samples.classifier
-    count = len(samples) if wanted else 0
-    images = torch.empty(count, *classifier.example.shape[1:], dtype=classifier.dtype, device=device)
-    for positions in samples.pools(classifier.batch_size) if wanted else ():
-        images[positions] = samples.images(positions).to(device)
-    return images
+class EvaluationImages:
+    """Receives the examples that an evaluation finds. Every other image stands for itself."""
+
+    def __init__(
+        self, samples: Samples, labels: Tensor, device: torch.device | str, folder: Path | None, in_memory: bool
+    ) -> None:
+        self._samples = samples
+        self._labels = labels
+        self._in_memory = in_memory
+        self._files = AdversarialFiles(folder) if folder and process_group().is_main else None
+        self._is_missing = torch.ones(len(samples), dtype=torch.bool)
+        shape = samples.classifier.example.shape[1:]
+        self._images = torch.empty(
+            len(samples) if in_memory else 0, *shape, dtype=samples.classifier.dtype, device=device
+        )
+
+    def add(self, positions: Tensor, adversarial: Tensor | None = None) -> None:
+        self._is_missing[positions] = False
+        clean = self._samples.images(positions) if self._files or adversarial is None else adversarial
+        adversarial = clean if adversarial is None else adversarial
+        if self._in_memory:
+            self._images[positions] = adversarial.to(self._images.device)
+        if self._files:
+            self._files.add(self._samples.ids(positions), self._labels[positions], clean, adversarial)
+
+    def completed(self) -> Tensor:
+        """All the images in the data's order, or none if they are not kept in memory."""
+        if self._is_missing.any() and (self._in_memory or self._files):
+            for positions in rows_where(self._is_missing).split(self._samples.classifier.batch_size):
+                self.add(positions)
+        if self._files:
+            self._files.flush()
+        return self._images

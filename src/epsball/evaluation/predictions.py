@@ -85,10 +85,13 @@ class CachedPredictor:
             scores = classifier.verdict(images)
         self._cache.witness(classifier, kind, images, scores)
         most = predictions(scores)
-        others = rivals(logits, most.clamp_min(0), RIVALS)
-        gaps = pick(logits, most.clamp_min(0))[:, None] - logits.gather(1, others)
-        found = Predictions(most, scores.argmin(1), others, gaps)
+        found = Predictions(most, scores.argmin(1), *rivals_and_gaps(logits, most.clamp_min(0)))
         return as_rows({name: values.tolist() for name, values in vars(found).items()})
+
+
+def rivals_and_gaps(logits: Tensor, answers: Tensor) -> tuple[Tensor, Tensor]:
+    others = rivals(logits, answers, RIVALS)
+    return others, pick(logits, answers)[:, None] - logits.gather(1, others)
 
 
 def warn_of_no_answer(model: str, images: Sequence[str]) -> None:

@@ -35,6 +35,7 @@ Kept = Literal["all", "solved", "a few solved"]
 
 
 _A_FEW = 2
+_STREAMS_APART = 2**32
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,13 +52,13 @@ class AttackRun:
 class Runner:
     """Images are addressed by their position in the samples."""
 
-    def __init__(self, samples: Samples, settings: Settings, shards: ShardStore) -> None:
+    def __init__(self, samples: Samples, settings: Settings, shards: ShardStore, inspect: bool = False) -> None:
         self.samples = samples
         self.settings = settings
         self.cache = ResultCache(shards)
         self.hashes = [""] * len(samples)
         """Of each clean image's pixels, once they have been classified."""
-        self.fast_model = cache(tune)
+        self.fast_model = cache(partial(tune, inspect=inspect))
         self._predictor = CachedPredictor(self.cache, settings.seed)
         # Every attack of a job takes the same pool in turn.
         self._read = lru_cache(1)(lambda positions: samples.images(torch.tensor(positions)))
@@ -99,13 +100,22 @@ class Runner:
         return attacker
 
     def attack(
-        self, run: AttackRun, positions: Tensor, goal: Goal, advance: Advance = ignore, *, with_images: bool = True
+        self,
+        run: AttackRun,
+        positions: Tensor,
+        goal: Goal,
+        advance: Advance = ignore,
+        *,
+        restarts: Tensor | None = None,
+        with_images: bool = True,
     ) -> list[Record]:
         """A record for each position, which is found again however the pools are cut.
 
-        A new record has its "image" if that is kept. A stored one has it only `with_images`.
+        A new record has its "image" if that is kept. A stored one has it only `with_images`. A position that is
+        given several times gets other random draws for each of its numbers in `restarts`.
         """
-        keys = self._keys(run, positions, goal)
+        streams = self.samples.ids(positions) + (0 if restarts is None else restarts * _STREAMS_APART)
+        keys = self._keys(run, positions, goal, streams)
         records = {key: record for key in keys if (record := run.table.get(key))}
         if with_images:
             images = run.table.images(key for key, record in records.items() if record["has_image"])
@@ -113,7 +123,7 @@ class Runner:
             records = {key: records[key] | {"image": images.get(key)} for key in intact}
         advance(len(records))
         if missing := [index for index, key in enumerate(keys) if key not in records]:
-            columns = self._compute(run, positions[missing], select(goal, torch.tensor(missing)), advance)
+            columns = self._compute(run, *select((positions, goal, streams), torch.tensor(missing)), advance)
             new = as_rows(columns | {"key": [keys[index] for index in missing]})
             run.table.add(new)
             records |= {record["key"]: record for record in new}
@@ -135,14 +145,16 @@ class Runner:
         answers = self._predictor(targets, "adversarial", hashes, images, self._first_id(positions))
         return BatchResult(records, [torch.tensor([record["most"] for record in one]) for one in answers], images)
 
-    def _keys(self, run: AttackRun, positions: Tensor, goal: Goal) -> list[str]:
+    def _keys(self, run: AttackRun, positions: Tensor, goal: Goal, streams: Tensor) -> list[str]:
         """With the table's own name, they cover everything that a result depends on."""
         pixels = [self.hashes[position] for position in positions.tolist()]
         targets = [None] * len(positions) if goal.targets is None else goal.targets.tolist()
-        per_image = zip(self.samples.ids(positions).tolist(), pixels, goal.labels.tolist(), targets, strict=True)
+        per_image = zip(streams.tolist(), pixels, goal.labels.tolist(), targets, strict=True)
         return [digest(*parts, goal.any_class, run.kept, run.early_stop is None) for parts in per_image]
 
-    def _compute(self, run: AttackRun, positions: Tensor, goal: Goal, advance: Advance) -> dict[str, list[object]]:
+    def _compute(
+        self, run: AttackRun, positions: Tensor, goal: Goal, streams: Tensor, advance: Advance
+    ) -> dict[str, list[object]]:
         attacker = run.attacker
         classifier = attacker.fast_model.classifier
         clean = classifier.place(self.clean_images(positions))
@@ -150,7 +162,7 @@ class Runner:
         goal = goal.to(clean.device)
         seed_models(attacker.seed + int(ids[0]), clean.device)
         started = time.perf_counter()
-        outcome = attacker(clean, goal, ids, advance, run.early_stop and run.early_stop(positions))
+        outcome = attacker(clean, goal, streams, advance, run.early_stop and run.early_stop(positions))
         solved = outcome.solved
         if run.kept != "all" and not attacker.attack.search.stops_early:  # nothing has looked at its result
             solved = goal.is_reached_by(classifier.predict(outcome.images))

@@ -32,3 +32,15 @@ def leaves(value: Any) -> Iterator[Any]:
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
     return (leaf for leaf in leaves(value) if isinstance(leaf, Tensor))
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """The same nesting. A container without tensors is kept as it is, where torch's `tree_map` loses a `Size`."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if not isinstance(value, tuple | list | dict) or next(tensors_in(value), None) is None:
+        return value
+    if isinstance(value, dict):
+        return {key: map_tensors(change, item) for key, item in value.items()}
+    items = [map_tensors(change, item) for item in value]
+    return value._make(items) if hasattr(value, "_make") else type(value)(items)

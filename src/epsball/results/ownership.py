@@ -11,9 +11,11 @@ from pathlib import Path
 from epsball.results.kinds import report_of
 from epsball.runtime.messages import EpsballError, option
 
-FOLDERS = ("tables", "gallery", "images", "clean", "heads")
+FOLDERS = ("tables", "gallery", "images", "clean", "heads", "adversarial")
 
-_ALWAYS_OURS = re.compile(r"gallery/(\d+/)?(\d+-[a-z_]+|samples)\.png|heads/[0-9a-f]{16}\.safetensors")
+_ALWAYS_OURS = re.compile(
+    r"gallery/(\d+/)?(\d+-[a-z_]+|samples)\.png|(heads/[0-9a-f]{16}|adversarial/part-\d{5})\.safetensors"
+)
 
 
 def users_files(folder: Path) -> list[Path]:

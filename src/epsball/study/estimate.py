@@ -24,7 +24,7 @@ from epsball.training.recipes import parse_recipe
 _SHARE_OF_PEAK = 0.35
 _UNKNOWN_FLOPS = 4e9
 _GENERATOR_FLOPS = 8e9
-_SUITE_FORWARDS = {"fast": 400, "autoattack": 5000}
+_SUITE_FORWARDS = {"fast": 400, "thorough": 1500, "autoattack": 5000}
 _VERDICT_FORWARDS = 2
 _SECONDS_TO_START = 2
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from epsball.attacks.edits.derivatives import SoftPooling, WithBackward, plain_window
 from epsball.attacks.objective import Edit, Pass
 from epsball.core.grammar import within
 from epsball.models.blocks import Site
@@ -80,56 +81,9 @@ class _Smoothing(Interceptor):
         if activation := activation_of(func, args, kwargs):
             self.untouched -= 1
             if self.untouched <= -1 and args[0].requires_grad:
-                return _SmoothActivation.apply(args[0], activation, self.edit.width)
+                scaled = args[0].detach() if self.edit.width == 1 else args[0].detach() / self.edit.width
+                return WithBackward.apply(args[0], activation, torch.ops.aten.silu_backward, scaled)
         is_soft_pooling = func is F.max_pool2d and self.edit.pooling and args[0].requires_grad
-        if is_soft_pooling and (window := _plain_window(*args, **kwargs)):
-            return _SoftPooling.apply(args[0], window)
+        if is_soft_pooling and (window := plain_window(*args, **kwargs)):
+            return SoftPooling.apply(args[0], window, _POOLING_SHARPNESS)
         return func(*args, **kwargs)
-
-
-class _SmoothActivation(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, activation: Callable[[Tensor], Tensor], width: float) -> Tensor:
-        ctx.save_for_backward(values if width == 1 else values / width)
-        return activation(values)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return torch.ops.aten.silu_backward(gradient, *ctx.saved_tensors), None, None
-
-
-def _plain_window(
-    values: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, **options: Any
-) -> tuple[list[int], ...] | None:
-    sizes = tuple(
-        [size] * 2 if isinstance(size, int) else list(size) for size in (kernel_size, stride or kernel_size, padding)
-    )
-    return sizes if dilation in (1, (1, 1)) and not any(options.values()) and values.ndim == 4 else None
-
-
-class _SoftPooling(torch.autograd.Function):
-    """Shares each window's gradient by a softmax."""
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, window: tuple[list[int], ...]) -> Tensor:
-        largest = F.max_pool2d(values, window[0], window[1], window[2])
-        ctx.save_for_backward(values, largest)
-        ctx.window = window
-        return largest.clone()  # the model may go on to change it in place
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        values, largest = ctx.saved_tensors
-        size, stride, (top, left) = ctx.window
-        padded = F.pad(values, (left, left, top, top), value=-torch.inf)
-        rows, columns = (
-            [slice(start, start + (count - 1) * step + 1, step) for start in range(side)]
-            for side, step, count in zip(size, stride, largest.shape[2:], strict=True)
-        )
-        places = [(..., row, column) for row in rows for column in columns]
-        weights = [(padded[place] - largest).mul_(_POOLING_SHARPNESS).exp_() for place in places]
-        shares = gradient / sum(weights[1:], weights[0])
-        result = torch.zeros_like(padded)
-        for place, weight in zip(places, weights, strict=True):
-            result[place].addcmul_(weight, shares)
-        return result[..., top : top + values.shape[2], left : left + values.shape[3]], None

@@ -58,7 +58,7 @@ class Auto(Ascent):
         def ascend(state: AscentState, part: Problem, indices: range) -> tuple[AscentState, Tensor]:
             """The state after these steps, and whether it fools the source."""
             for index in indices:
-                state = self.step(state, part, index)
+                state = self.step(state, replace(part, progress=(index + 1) / self.steps), index)
                 advance(len(part.clean) / self.steps)
             part.count.queries.add_(len(part.fast_model.members))
             return state, verifier(state.images, part)

@@ -6,10 +6,13 @@ from functools import partial
 from typing import Any
 
 import pandas as pd
+import torch
 from torch import Tensor
 
 from epsball.attacks.attack import Attack
+from epsball.attacks.searches.function import Function
 from epsball.core.hashing import digest
+from epsball.core.losses import Goal
 from epsball.core.threats import Threat
 from epsball.data.dataset import Dataset
 from epsball.evaluation.fitting import Fitter
@@ -63,16 +66,24 @@ class Robustness:
         rising = sorted(set(threats), key=lambda threat: threat.eps)
         require(rising[0].takes_small_steps, f"evaluate has no suite for {rising[0].norm}. Use attack, as with jsma.")
         samples = Samples.of(data, model, settings.device, settings.batch_size).remembering()
-        runner = Runner(samples, settings, shards)
-        for attack in attacks:  # a mistake should not wait for the suite
-            runner.attacker(samples.classifier, attack, rising[-1], white_box=True)
+        runner = Runner(samples, settings, shards, inspect=True)
         (clean,) = runner.classify_clean([samples.classifier])
         samples.check_accuracy(model.name, clean.most == samples.labels_or(clean.most), settings)
+        for attack in attacks:  # a mistake should not wait for the suite
+            attacker = runner.attacker(samples.classifier, attack, rising[-1], white_box=True)
+            if isinstance(attack.search, Function) and len(samples):
+                first = torch.arange(min(len(samples), 2))
+                goal = Goal(samples.labels_or(clean.most)[first]).to(samples.classifier.device)
+                attacker(samples.images(first), goal, first)
         return cls(runner, clean, rising, suite, attacks, illustrated)
 
     @property
     def samples(self) -> Samples:
         return self.runner.samples
+
+    @property
+    def labels(self) -> Tensor:
+        return self.samples.labels_or(self.clean.most)
 
     @property
     def inputs(self) -> str:
@@ -84,8 +95,7 @@ class Robustness:
 
     def run(self, keep: Keep | None = None) -> tuple[pd.DataFrame, dict[str, Any]]:
         """Budgets are tried in rising order on the survivors, so accuracy cannot rise with eps."""
-        labels = self.samples.labels_or(self.clean.most)
-        state = EvaluationState(self.runner, self.clean, labels, partial(self._found, keep), keep is not None)
+        state = EvaluationState(self.runner, self.clean, self.labels, partial(self._found, keep), keep is not None)
         suite = SUITES[self.suite]
         curve = []
         for threat in self.threats:
@@ -98,10 +108,12 @@ class Robustness:
         return per_image_rows(state), summarise(state) | {"suite": self.suite, "curve": curve, **about}
 
     def _run_users_attacks(self, state: EvaluationState, threat: Threat) -> None:
+        """Each gets all the images that the suite has left, so that the report can say what it adds alone."""
+        left_by_suite = state.robust.clone()
         fit = Fitter(self.samples, state.labels, (), self.runner.cache, self.runner.hashes)
         for attack in self.attacks:
             attacker = fit(self.runner.attacker(state.classifier, attack, threat, white_box=True), None)
-            state.begin(attacker.attack.name, threat)
+            state.begin(attacker.attack.name, threat, among=left_by_suite)
             state.attack(attacker.attack, attacker.fast_model)
 
     def _found(self, keep: Keep | None, positions: Tensor, adversarial: Tensor, stage: Stage) -> None:

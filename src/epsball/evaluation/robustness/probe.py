@@ -1,13 +1,17 @@
 """The fast suite's check that gradients have told the truth."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from epsball.attacks.catalogue import parse_attack
 from epsball.attacks.driver import EarlyStop
+from epsball.core.batch import rows_where
 from epsball.core.threats import Threat
+from epsball.evaluation.robustness.pairs import Pairs
+from epsball.evaluation.robustness.stages import Effort
 from epsball.evaluation.robustness.state import EvaluationState
 from epsball.runtime.messages import warn
 
@@ -16,28 +20,39 @@ SAMPLE = math.ceil(math.log(0.05) / math.log(0.96))
 
 _NEAREST = 16
 _FIRST_LOOK = 125
-_OPTIMISM = 3.0
+_OPTIMISM = 1.5
 _MASKED_SHARE = 0.05
 """On an honest model, Square adds about 1% to what the gradients found. Far more means that they are masked."""
 _FEWEST_MASKED = 3
 
 
-def probe_without_gradients(state: EvaluationState, threat: Threat, gaps: Tensor) -> None:
-    """Runs Square on a sample of the survivors and, if it breaks any, on all of them."""
+def probe_without_gradients(state: EvaluationState, threat: Threat, closest: Pairs, effort: Effort) -> None:
+    """Runs Square on a sample of the survivors and, if it breaks any, on all that are up to twice as far from it."""
     square = parse_attack("square")
     exact = state.fast_model(threat, "fp32")
+    gaps, shares = closest.gaps[:, 0], closest.shares[:, 0]
+
+    def break_some(positions: Tensor) -> Tensor:
+        """Returns the shares that the gradients had left of those that it broke."""
+        stop = partial(_when_hopeless, steps=square.search.steps, patience=effort.square_patience)
+        state.attack(square, exact, positions, early_stop=lambda pool: stop(gaps[pool]))
+        return shares[positions[~state.robust[positions]]]
+
     survivors = state.survivors()
     sampled = survivors[state.shuffled(survivors, "probe")[:SAMPLE]]
-    nearest = survivors[(gaps / state.clean.gaps[:, 0])[survivors].argsort(stable=True)[:_NEAREST]]
+    nearest = survivors[shares[survivors].argsort(stable=True)[:_NEAREST]]
     flat = survivors[~state.had_gradient[survivors]]
-    chosen = torch.cat([sampled, nearest, flat]).unique()
+    tried = torch.cat([sampled, nearest, flat]).unique()
 
-    probe = state.begin("Square probe", threat)
-    state.attack(square, exact, chosen, early_stop=lambda pool: _when_hopeless(gaps[pool], square.search.steps))
-    if probe.found:
-        escalation = state.begin("Square on all survivors", threat)
-        state.attack(square, exact)
-        warn_if_black_box_won(state, probe.found + escalation.found)
+    state.begin("Square probe", threat)
+    broken = break_some(tried)
+    if len(broken):
+        state.begin("Square on more survivors", threat)
+    is_waiting = state.robust.index_fill(0, tried, False)
+    while len(broken) and len(more := rows_where(is_waiting & (shares <= effort.safety * broken.max()))):
+        is_waiting[more] = False
+        broken = torch.cat([broken, break_some(more)])
+    warn_if_black_box_won(state, len(broken))
 
 
 def warn_if_black_box_won(state: EvaluationState, found: int) -> None:
@@ -50,8 +65,8 @@ def warn_if_black_box_won(state: EvaluationState, found: int) -> None:
         )
 
 
-def _when_hopeless(white_box_gaps: Tensor, steps: int) -> EarlyStop:
-    """Gives up on an image where Square trails the gradients and is far too slow to close its gap.
+def _when_hopeless(white_box_gaps: Tensor, steps: int, patience: int) -> EarlyStop:
+    """Gives up on an image where Square trails the gradients, if it is too slow to close its gap or out of `patience`.
 
     Square gains about as much in each doubling of its steps as in the one before, or less.
     """
@@ -65,6 +80,6 @@ def _when_hopeless(white_box_gaps: Tensor, steps: int) -> EarlyStop:
         gaps = -margins.cpu().to(earlier_gaps)
         is_within_reach = gaps <= _OPTIMISM * doublings_left[step] * (earlier_gaps[rows] - gaps)
         earlier_gaps[rows] = gaps
-        return (~is_within_reach & (gaps > white_box_gaps[rows])).to(places.device)
+        return ((~is_within_reach | (step >= patience)) & (gaps > white_box_gaps[rows])).to(places.device)
 
     return hopeless

@@ -14,12 +14,12 @@ from epsball.core.batch import chunks, rows_where, select
 from epsball.core.losses import NO_ANSWER, Goal
 from epsball.core.rng import Rng
 from epsball.core.threats import Threat
-from epsball.evaluation.predictions import Predictions
+from epsball.evaluation.predictions import Predictions, rivals_and_gaps
 from epsball.evaluation.runner import AttackRun, Runner, shared_map
 from epsball.models.fast.model import FastModel
 from epsball.results.shards import Record
 from epsball.runtime.distributed import process_group
-from epsball.runtime.progress import Advance, bar
+from epsball.runtime.progress import bar
 
 UNBROKEN = -1
 
@@ -39,6 +39,8 @@ class Stage:
     queries: int = 0
     gradients: int = 0
     seconds: float = 0.0
+    alone: int | None = None
+    """For a user's attack: how many of the images that the suite left it broke, whatever the user's others did."""
 
 
 class EvaluationState:
@@ -63,11 +65,23 @@ class EvaluationState:
         self._found = found
         self._keeps_images = keeps_images
         self._calls = 0
+        self._open = self.robust
 
     def fast_model(self, threat: Threat, precision: str | None = None) -> FastModel:
         """In the job's own precision, unless another is named."""
         precision = precision or precision_for(self.runner.settings.precision, threat, self.classifier.example)
         return self.runner.fast_model(self.classifier, precision, True)
+
+    def rivals_for(self, model: FastModel) -> tuple[Tensor, Tensor]:
+        """Each image's rival classes and their clean gaps, from the scores behind the output if that hides them."""
+        if not any(member.repair and member.repair.scores for member in model.members):
+            return self.clean.rivals, self.clean.gaps
+
+        def read(positions: Tensor) -> Tensor:
+            images = self.runner.clean_images(positions)
+            return torch.cat(self.classifier.in_batches(len(images), lambda rows: model(images[rows]))).cpu()
+
+        return rivals_and_gaps(torch.cat(shared_map(read, self.runner.pools())), self.labels)
 
     def survivors(self) -> Tensor:
         return rows_where(self.robust)
@@ -77,9 +91,11 @@ class EvaluationState:
         rng = Rng.seeded(self.runner.settings.seed, self.runner.samples.ids(positions))
         return rng.at(site, len(self.stages)).uniform().argsort(stable=True)
 
-    def begin(self, name: str, threat: Threat) -> Stage:
-        self.stages.append(Stage(name, threat.eps, int(self.robust.sum())))
+    def begin(self, name: str, threat: Threat, among: Tensor | None = None) -> Stage:
+        """`among` marks images to attack in place of the survivors, to count what this stage breaks `alone`."""
+        self.stages.append(Stage(name, threat.eps, int(self.robust.sum()), alone=None if among is None else 0))
         self._threat = threat
+        self._open = self.robust if among is None else among.clone()
         return self.stages[-1]
 
     def attack(
@@ -89,38 +105,42 @@ class EvaluationState:
         positions: Tensor | None = None,
         targets: Tensor | None = None,
         early_stop: Callable[[Tensor], EarlyStop] | None = None,
+        restarts: Tensor | None = None,
     ) -> Tensor:
         """Runs an attack in the current stage, by default on all survivors, and returns each one's best margin.
 
-        A position may appear several times, with different `targets`.
+        A position may appear several times, with different `targets` or numbers in `restarts`.
         """
-        positions = self.survivors() if positions is None else positions
+        positions = rows_where(self._open) if positions is None else positions
         self._calls += 1  # so that each call gets its own random starts
         seed = self.runner.settings.seed * 10**6 + self._calls
         attacker = Attacker(fast_model, attack, self._threat, seed, white_box=True)
+        attacker.check()
         table = self.runner.cache.table_for("stage", attacker)
         run = AttackRun(attacker, table, "solved" if self._keeps_images else "a few solved", early_stop)
         goal = Goal(self.labels[positions], targets, any_class=True)
         closest = torch.full((len(positions),), -torch.inf)
         pools = torch.arange(len(positions)).split(full_pool_size(self.classifier)) if len(positions) else ()
         with bar(f"{self.stages[-1].name} at {self._threat.label}", len(positions)) as advance:
+
+            def attack_rows(rows: Tensor) -> list[Record]:
+                numbers = select(restarts, rows)
+                return self.runner.attack(run, positions[rows], select(goal, rows), advance, restarts=numbers)
+
             for turn in chunks(len(pools), process_group().size):
-                waiting = [rows[self.robust[positions[rows]]] for rows in pools[turn]]
-                records = self._shared_out(run, positions, goal, waiting, advance)
+                waiting = [rows[self._open[positions[rows]]] for rows in pools[turn]]
+                records = self._shared_out(attack_rows, waiting)
                 for pool in pools[turn]:  # as if one process had taken them in order
-                    rows = pool[self.robust[positions[pool]]].tolist()
+                    rows = pool[self._open[positions[pool]]].tolist()
                     closest[rows] = torch.tensor([records[row]["closest"] for row in rows])
                     self._record(positions[rows], [records[row] for row in rows])
         return closest
 
-    def _shared_out(
-        self, run: AttackRun, positions: Tensor, goal: Goal, pools: list[Tensor], advance: Advance
-    ) -> dict[int, Record]:
+    def _shared_out(self, attack_rows: Callable[[Tensor], list[Record]], pools: list[Tensor]) -> dict[int, Record]:
         """By row of `positions`. GPUs get even shares. CPUs keep whole pools, so that any number computes alike."""
         rows = torch.cat(pools)
         shares = pools if self.classifier.device.type == "cpu" else rows.tensor_split(process_group().size)
-        results = shared_map(lambda mine: self.runner.attack(run, positions[mine], select(goal, mine), advance), shares)
-        return dict(zip(rows.tolist(), chain(*results), strict=True))
+        return dict(zip(rows.tolist(), chain(*shared_map(attack_rows, shares)), strict=True))
 
     def _record(self, positions: Tensor, records: list[Record]) -> None:
         stage = self.stages[-1]
@@ -135,7 +155,10 @@ class EvaluationState:
         self.queries.index_add_(0, positions, queries)
         self.had_gradient[positions[[row for row, record in enumerate(records) if record["had_gradient"]]]] = True
 
-        newly = sorted(broken)
+        newly = [position for position in sorted(broken) if self.robust[position]]
+        self._open[sorted(broken)] = False
+        if stage.alone is not None:
+            stage.alone += len(broken)
         stage.found += len(newly)
         self.robust[newly] = False
         self.broken_by[newly] = len(self.stages) - 1

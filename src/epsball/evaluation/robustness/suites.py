@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from epsball.attacks.catalogue import parse_attack
 from epsball.core.threats import Threat
-from epsball.evaluation.robustness.fast import gradient_stages
+from epsball.evaluation.predictions import RIVALS
 from epsball.evaluation.robustness.probe import probe_without_gradients, warn_if_black_box_won
+from epsball.evaluation.robustness.stages import FAST, THOROUGH, Effort, gradient_stages
 from epsball.evaluation.robustness.state import EvaluationState
+from epsball.models.fast.gradients import in_words
 from epsball.models.fast.model import FastModel
 from epsball.runtime.messages import note, warn
 
@@ -27,14 +30,31 @@ class Suite:
         stages(state, model, threat)
 
 
-def _fast(state: EvaluationState, model: FastModel, threat: Threat) -> None:
-    gaps = gradient_stages(state, model, threat)
-    if not model.capabilities.random:  # Square would keep whichever square drew the luckiest noise
-        probe_without_gradients(state, threat, gaps)
+def _adaptive(state: EvaluationState, model: FastModel, threat: Threat, effort: Effort) -> None:
+    closest = gradient_stages(state, model, threat, effort)
+    if (other := model.second_opinion) is not None:
+        kind = "own" if model.repair else "repaired"
+        note(f"{model.name} was also attacked with its {kind} gradients{_findings(other)}.")
+        stage = state.begin(f"APGD-CE on the {kind} gradients", threat)
+        state.attack(parse_attack("apgd(steps=20)"), other)
+        if stage.found or effort is THOROUGH:
+            gradient_stages(state, other, threat, effort)
+    if model.capabilities.random:
+        note("Square is left out, since on a random model it keeps whichever square drew the luckiest noise.")
+    else:
+        probe_without_gradients(state, threat, closest, effort)
+
+
+def _findings(model: FastModel) -> str:
+    return f", for which {in_words(model.repair)}" if model.repair else ""
 
 
 def _autoattack(state: EvaluationState, model: FastModel, threat: Threat) -> None:
     """The standard suite of Croce and Hein (2020)."""
+    if (rivals := state.clean.rivals.shape[1]) < RIVALS:
+        note(f"With {rivals + 1} classes, the targeted attacks try {rivals} targets in place of {RIVALS}.")
+    if model.dtype != state.classifier.dtype:
+        note(f"The gradients are in {str(model.dtype).removeprefix('torch.')}, where the standard suite has fp32.")
     if model.capabilities.random:
         note("For a random model AutoAttack is its 'rand' version: APGD-CE and APGD-DLR on averaged gradients.")
         _in_turn(state, model, threat, "APGD-CE", "APGD-DLR")
@@ -65,4 +85,8 @@ def _in_turn(state: EvaluationState, model: FastModel, threat: Threat, *names: s
     return before - int(state.robust.sum())
 
 
-SUITES = {"fast": Suite(_fast), "autoattack": Suite(_autoattack, "fp32")}
+SUITES = {
+    "fast": Suite(partial(_adaptive, effort=FAST)),
+    "thorough": Suite(partial(_adaptive, effort=THOROUGH)),
+    "autoattack": Suite(_autoattack, "fp32"),
+}

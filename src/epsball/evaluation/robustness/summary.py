@@ -32,7 +32,7 @@ def summarise(state: EvaluationState) -> dict[str, Any]:
         "no_answer": int(state.unanswered.sum()),
         "doubts": _doubts(state),
         "classes": [_class_rates(state, label) for label in state.labels.unique().tolist()],
-        "stages": [asdict(stage) for stage in state.stages if stage.queries or stage.found],
+        "stages": [asdict(stage) for stage in state.stages if stage.queries or stage.found or stage.alone is not None],
     }
 
 

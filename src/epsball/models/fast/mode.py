@@ -4,7 +4,8 @@ Nothing is copied or edited, so this works for any module, wrapper or closure. T
 live in a `FastOpsMode` object, which lasts for one job unless `packed_for` keeps it.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -56,7 +57,9 @@ class FastOpsMode(Interceptor):
             return F.linear(input, weight, bias)
         key = (id(weight), id(bias))
         if key not in self._layers:
-            self._layers[key] = (_linear_layer(*self._frozen(weight, bias, id(weight) == self._head)), (weight, bias))
+            with _lasting():
+                layer = _linear_layer(*self._frozen(weight, bias, id(weight) == self._head))
+            self._layers[key] = (layer, (weight, bias))
         return self._layers[key][0](input)
 
     def _conv2d(
@@ -75,12 +78,10 @@ class FastOpsMode(Interceptor):
         layout = (_pair(stride), _pair(padding), _pair(dilation), groups)
         key = (id(weight), id(bias), *layout)
         if key not in self._layers:
-            with torch.no_grad():
+            with _lasting():
                 folded = (weight, bias) if norm is None else norm.fold(weight, bias)
-            self._layers[key] = (
-                _convolution_layer(*self._frozen(*folded, id(weight) == self._head), *layout),
-                (weight, bias),
-            )
+                made = _convolution_layer(*self._frozen(*folded, id(weight) == self._head), *layout)
+            self._layers[key] = (made, (weight, bias))
         layer = self._layers[key][0]
         return layer(input) if input.ndim == 4 else layer(input[None])[0]
 
@@ -108,6 +109,13 @@ class TrainingOpsMode(Interceptor):
 
     def intercept(self, func: Call, /, *args: Any, **kwargs: Any) -> Any:
         return _ANY_WEIGHTS.get(func, func)(*args, **kwargs)
+
+
+@contextmanager
+def _lasting() -> Iterator[None]:
+    """For weights that later passes use too. Those made in a model's own inference mode would take no gradient."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Tensor:

@@ -2,19 +2,17 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from epsball.models.blocks import Blocks, find_blocks
 from epsball.models.borrowing import Mode
 from epsball.models.capabilities import Capabilities
 from epsball.models.classifier import Classifier
 from epsball.models.fast.mode import FastOpsMode
-from epsball.models.intercepting import Call, Interceptor
 from epsball.models.model import mean_logits
+from epsball.models.repair.finding import Repair
 
 _EOT_SAMPLES = 20
 
@@ -27,8 +25,10 @@ class FastModel:
     capabilities: Capabilities
     dtype: torch.dtype
     mode: FastOpsMode | None = None
-    passes_straight_through: bool = False
-    """The gradient is carried over whatever breaks it before the first layer."""
+    repair: Repair | None = None
+    """For a model whose own gradients are missing or misleading."""
+    second_opinion: "FastModel | None" = None
+    """The same model with the other of its own and the repaired gradient, if both are of some use."""
     ensemble: tuple["FastModel", ...] = ()
     place: int = 0
     """Its index among the members of an ensemble."""
@@ -41,8 +41,8 @@ class FastModel:
         modes: list[Mode] = [] if self.mode is None else [self.mode]
         if self.dtype != classifier.dtype:
             modes.append(torch.autocast(classifier.device.type, self.dtype, cache_enabled=False))
-        if self.passes_straight_through and images.requires_grad:
-            return classifier.logits(images.detach(), *modes, _Bpda(images - images.detach()))
+        if self.repair is not None:
+            return self.repair.logits(classifier, images, *modes)
         return classifier.logits(images, *modes)
 
     @property
@@ -67,23 +67,3 @@ class FastModel:
         for member in self.members:
             if member.mode is not None:
                 member.mode.forget()
-
-
-@dataclass(eq=False)
-class _Bpda(Interceptor):
-    """Treats everything before the first layer as the identity in the backward pass (Athalye et al., 2018)."""
-
-    link: Tensor | None
-    """Zeros whose gradient reaches the images. None once the first layer has been passed."""
-
-    def intercept(self, func: Call, /, *args: Any, **kwargs: Any) -> Any:
-        if (link := self.link) is None or func not in (F.conv2d, F.linear):
-            return func(*args, **kwargs)
-        inputs = args[0]
-        self.link = None
-        torch.set_grad_enabled(True)  # in case the model's own forward turned it off
-        if inputs.ndim == 4 and inputs.shape[1] == link.shape[1]:
-            link = F.interpolate(link, inputs.shape[-2:], mode="bilinear")
-        if link.numel() == inputs.numel():
-            inputs = inputs + link.reshape(inputs.shape).to(inputs.device)
-        return func(inputs, *args[1:], **kwargs)

@@ -24,6 +24,10 @@ def activation_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> C
     return partial(func, **{name: value for name, value in kwargs.items() if name != "inplace"})
 
 
+def _storage_of(result: Any) -> object:
+    return result.untyped_storage() if isinstance(result, Tensor) and result.layout == torch.strided else None
+
+
 def is_attention_softmax(func: Any, result: Any) -> bool:
     return func in _SOFTMAXES and result.ndim == 4 and result.shape[2] == result.shape[3] > 1
 
@@ -58,6 +62,8 @@ class Anatomy:
     activations: int = 0
     attentions: int = 0
     uses_batch_statistics: bool = False
+    ends_in_layer: bool = False
+    """Its output is that of a convolution or a linear layer, at most reshaped."""
 
 
 class Trace(Interceptor):
@@ -72,6 +78,7 @@ class Trace(Interceptor):
         self._convolutions: dict[int, tuple[Tensor, int]] = {}  # holding each result keeps its id unique
         self._normalised: dict[int, BatchNorm] = {}
         self._uses: Counter[int] = Counter()
+        self._last_layer: object = None
 
     def intercept(self, func: Call, /, *args: Any, **kwargs: Any) -> Any:
         inputs = list(tensors_in((args, kwargs)))
@@ -79,6 +86,7 @@ class Trace(Interceptor):
         result = func(*args, **kwargs)
         if next(tensors_in(result), None) is not None:  # asking for a shape is no use of the values
             self._uses.update(map(id, inputs))
+            self._anatomy.ends_in_layer &= _storage_of(result) is self._last_layer
         plain = (value for value in leaves((args, kwargs)) if isinstance(value, int | float | str | slice))
         name = getattr(func, "__name__", "")
         if name != "__get__":  # reading a shape or a device
@@ -91,6 +99,8 @@ class Trace(Interceptor):
         fused = func in (F.scaled_dot_product_attention, F.multi_head_attention_forward)
         self._anatomy.attentions += fused or is_attention_softmax(func, result)
         if func in (F.conv2d, F.linear) and len(args) > 1:
+            self._anatomy.ends_in_layer = True
+            self._last_layer = _storage_of(result)
             self._anatomy.widest = max(self._anatomy.widest, result.numel())
             if func is F.linear:
                 self._anatomy.head = id(args[1])

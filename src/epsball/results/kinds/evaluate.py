@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from epsball.results.kinds.base import MeasuredReport, Printed
+from epsball.results.kinds.base import MeasuredReport, Printed, Summary
 from epsball.results.report import charts
 from epsball.results.report.layout import Measurement, Quantity, with_interval
 
@@ -32,11 +32,10 @@ class EvaluationReport(MeasuredReport):
 
     def figures(self) -> list[Printed]:
         run = self.summary
-        budgets = {point["eps"]: point["eps_label"] for point in run["curve"]}
         stages = [
             [
                 stage["name"],
-                budgets[stage["eps"]],
+                self.budget_of(stage),
                 str(stage["standing"]),
                 str(stage["found"]),
                 f"{stage['seconds']:.1f}",
@@ -53,8 +52,18 @@ class EvaluationReport(MeasuredReport):
                 f"Robust accuracy at {point['eps_label']}: {with_interval(point['robust_accuracy'], point['interval'])}"
                 for point in run["curve"]
             ),
+            *(
+                f"Alone, {stage['name']} adds {stage['alone']} broken images at {self.budget_of(stage)}"
+                for stage in self.users_stages()
+            ),
             *self.no_answer_lines(),
         ]
+
+    def users_stages(self) -> list[Summary]:
+        return [stage for stage in self.summary["stages"] if stage.get("alone") is not None]
+
+    def budget_of(self, stage: Summary) -> str:
+        return next(str(point["eps_label"]) for point in self.summary["curve"] if point["eps"] == stage["eps"])
 
     def accuracy_curve(self) -> str:
         run = self.summary
