@@ -102,6 +102,7 @@ TRICKS = {
     "most channels detached": inside(half_detached),
     "rounded in place": inside(lambda h: (h * 16).round_().div_(16)),
     "integers": inside(lambda h: (h.float() * 64).to(torch.int32) / 64),
+    "NaN in an unused branch": inside(lambda h: torch.where(h > 0, h.sqrt().square(), 0.0)),
     "remainder": inside(lambda h: h - h % 0.05),
     "ripple": inside(lambda h: h + 0.004 * torch.sin(2000 * h.float())),
     "spikes": inside(lambda h: sum((h > level / 2).float() for level in np.arange(0.5, 8)) / 2),
@@ -125,6 +126,6 @@ def opaque(network):
 
     def forward(images):
         with torch._C.DisableTorchFunction(), torch.no_grad():
-            return network(images).clone()
+            return network(images)
 
     return forward

@@ -22,6 +22,7 @@ BASE_CASES |= {f"{name}-l2": {"attack": name, "norm": "l2", "eps": 1.5} for name
 BASE_CASES |= {
     f"{name}-{norm}": {"attack": name, "norm": norm, "eps": eps, "steps": steps}
     for name, steps in {
+        "anneal": 15,
         "apgd": 20,
         "apgd-ce": 5,
         "apgd-dlr": 20,

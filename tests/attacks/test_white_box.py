@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 import toys
+from hiding import opaque
 from pyautoattack.autopgd_base import APGDAttack, APGDAttack_targeted
 from pyautoattack.fab_pt import FABAttack_PT
 
@@ -48,6 +49,7 @@ def test_a_random_model_is_attacked_with_averaged_gradients():
 def test_score_attacks_work_on_a_plain_function_and_count_queries(name):
     model, seen = toys.cnn(), []
 
+    @opaque
     def service(images):
         seen.append(len(images))
         return model(torch.from_numpy(images.numpy())).softmax(1).numpy()

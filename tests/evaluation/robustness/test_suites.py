@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import toys
+from hiding import opaque
 from torch import nn
 
 import epsball as eb
@@ -33,7 +34,7 @@ def test_every_success_is_a_wrong_image_inside_the_budget():
     assert not report.warnings
 
 
-@pytest.mark.parametrize("suite", ["fast", "autoattack"])
+@pytest.mark.parametrize("suite", ["fast", "thorough", "autoattack"])
 def test_eps_zero_empty_and_all_wrong(suite):
     model = toys.cnn()
     images, labels = toys.problem(model, 5)
@@ -69,15 +70,16 @@ MASKS = {
     "times 1000": ({"after": lambda logits: 1000 * logits}, "saturated"),
     "softmax": ({"after": lambda logits: logits.softmax(1)}, "softmax"),
     "saturated softmax": ({"after": lambda logits: (1000 * logits).softmax(1)}, "softmax"),
-    "rounding": ({"before": lambda images: (images * 255).round() / 255}, "rounding"),
-    "uint8": ({"before": lambda images: (images * 255).round().byte() / 255}, "rounding"),
-    "numpy": ({"before": through_numpy}, "broken gradients"),
+    "rounding": ({"before": lambda images: (images * 255).round() / 255}, "round before the first layer"),
+    "uint8": ({"before": lambda images: (images * 255).round().byte() / 255}, "carried over"),
+    "numpy": ({"before": through_numpy}, "from outside torch"),
     "noise": ({"after": lambda logits: logits + 0.1 * torch.randn_like(logits)}, "random"),
     "noise under a confident softmax": (
         {"after": lambda logits: (100 * logits + 10 * torch.randn_like(logits)).softmax(1)},
         "random",
     ),
-    "detached": ({"after": torch.Tensor.detach}, "no gradients"),
+    "detached": ({"after": torch.Tensor.detach}, "as by detach"),
+    "opaque": ({}, "no gradients"),
 }
 
 
@@ -86,15 +88,16 @@ MASKS = {
 def test_false_robustness_is_seen_through_and_named(mask, suite):
     options, cause = MASKS[mask]
     images, labels = toys.problem(toys.cnn(), 10)
+    network = opaque(toys.cnn()) if mask == "opaque" else toys.cnn()
     with pytest.warns(eb.EpsballWarning, match=cause):
-        report = eb.evaluate(toys.Wrapped(toys.cnn(), **options), images, labels, eps=EPS, suite=suite)
+        report = eb.evaluate(toys.Wrapped(network, **options), images, labels, eps=EPS, suite=suite)
     assert report.clean_accuracy > 0.7
     assert report.robust_accuracy == 0
     assert len(report.warnings) == 1 + ("under" in mask)
-    assert (report.stages[0]["gradients"] > 0) == (mask != "detached")
+    assert (report.stages[0]["gradients"] > 0) == (mask != "opaque")
 
 
-@pytest.mark.parametrize("mask", [mask for mask in MASKS if mask != "detached"])
+@pytest.mark.parametrize("mask", [mask for mask in MASKS if mask != "opaque"])
 def test_a_single_attack_sees_through_it_too(mask):
     images, labels = toys.problem(toys.cnn(), 10)
     assert eb.attack(toys.Wrapped(toys.cnn(), **MASKS[mask][0]), images, labels, "pgd", eps=EPS).robust_accuracy == 0
@@ -131,32 +134,36 @@ def test_a_single_probability_is_cut_at_one_half(squash):
 
 
 class Misleading(nn.Module):
-    """The toy's own scores, with the gradient of another network wherever the first pixel is dark."""
+    """The toy's own scores, from where they cannot be mended, with the gradient of another network."""
 
-    def __init__(self, threshold):
+    def __init__(self):
         super().__init__()
-        self.real, self.decoy, self.threshold = toys.cnn(), toys.cnn(seed=7), threshold
+        self.real, self.decoy = opaque(toys.cnn()), toys.cnn(seed=7)
 
     def forward(self, images):
-        real, decoy = self.real(images), self.decoy(images)
-        return torch.where(images[:, :1, 0, 0] < self.threshold, real.detach() + (decoy - decoy.detach()), real)
+        decoy = self.decoy(images)
+        return self.real(images) + (decoy - decoy.detach())
 
 
 def test_the_probe_escalates_when_black_box_beats_white_box():
-    images, labels = toys.problem(toys.cnn(), 280)
-    report = eb.evaluate(Misleading(2), images, labels, eps="16/255")
+    images, labels = toys.problem(toys.cnn(), 340)
+    report = eb.evaluate(Misleading(), images, labels, eps="16/255")
     stages = {stage["name"]: stage for stage in report.stages}
     assert stages["Square probe"]["standing"] > probe.SAMPLE + 16
-    assert stages["Square on all survivors"]["found"] > 0
+    assert stages["Square on more survivors"]["found"] > 0
     assert report.robust_accuracy < 0.1
     assert "black-box" in report.warnings[0]
 
 
 def test_a_users_attack_joins_the_worst_case():
     """The suite follows a decoy's gradients and has too few steps of Square, so only the user's attack can do it."""
+
+    def knowing(model, images, labels, eps):
+        return eb.attack(toys.cnn(), images, labels, "apgd", eps=eps).images
+
     images, labels = toys.problem(toys.cnn(), 6)
     alone, joined = (
-        eb.evaluate(Misleading(2), images, labels, eps="6/255", attacks=attacks) for attacks in ([], ["nes(steps=10)"])
+        eb.evaluate(Misleading(), images, labels, eps="6/255", attacks=attacks) for attacks in ([], [knowing])
     )
     assert joined.robust.sum() < alone.robust.sum()
     assert joined.stages[-1]["found"] == alone.robust.sum() - joined.robust.sum()

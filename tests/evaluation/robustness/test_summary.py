@@ -15,7 +15,7 @@ EPS = 24 / 255  # enough to break every image
 
 
 GATED = """
-import torch, toys
+import hiding, torch, toys
 
 def constant():
     return toys.Wrapped(toys.cnn(3), after=lambda logits: 1e-3 * logits + torch.tensor([1.0, 0, 0]))
@@ -24,7 +24,7 @@ def sound():
     return toys.cnn(3)
 
 def blind():
-    return toys.Wrapped(toys.cnn(3), after=torch.Tensor.detach)
+    return hiding.opaque(toys.cnn(3))
 """
 
 

@@ -1,6 +1,7 @@
 """A hidden gradient is found and mended, and an honest one is left alone."""
 
 import pytest
+import second_device
 import timm
 import torch
 import toys
@@ -55,6 +56,14 @@ def test_a_single_attack_notices_without_being_asked_to_look(trick):
 def test_the_place_and_the_repair_are_named(trick, said):
     with pytest.warns(eb.EpsballWarning, match=said):
         inspected(Hidden(TRICKS[trick]))
+
+
+@pytest.mark.parametrize("trick", ["ripple", "integers", "channels swapped in NumPy", "head in NumPy", "ragged lead"])
+@second_device.test
+def test_it_is_mended_on_another_device(trick):
+    with second_device.without_float64():
+        model = Hidden(TRICKS[trick]).to(second_device.NAME)
+        assert eb.attack(model, IMAGES, LABELS, "anneal(steps=5)", eps="24/255").robust_accuracy == 0
 
 
 def test_the_forward_pass_and_the_model_are_left_as_they_are():

@@ -16,7 +16,7 @@ from epsball.runtime.isolation import isolated
 from epsball.runtime.messages import cause, note, warn
 
 _ONE_LEVEL = 1 / 255
-_LEAST_KEPT_PROMISE = 0.2
+_LEAST_KEPT_PROMISE = 0.1
 """The share of its predicted gain that a step of one level must make, for a gradient to pass without a closer look."""
 _CONTEST_STEPS = (2 / 255, 8 / 255)
 _NEARLY_AS_GOOD = 0.8
@@ -85,16 +85,22 @@ def _best_gradient(own: FastModel, slope: Slope) -> FastModel | None:
     repair = find_repair(own.classifier, slope.is_useful)
     repaired = replace(own, repair=repair)
     mended = Slope.of(repaired, slope.images)
+    if mended.gradient is not None and not mended.gradient.isfinite().all():
+        repair = replace(
+            repair.saying("values that are not finite are dropped from the backward pass"), drops_nans=True
+        )
+        repaired = replace(own, repair=repair)
+        mended = Slope.of(repaired, slope.images)
     if not mended.is_useful:
         if repair.findings and not slope.is_useful:
             note(f"In {own.name}, {'; '.join(repair.findings[:3])}.")
         return None
     if repair.scores is None and _are_alike(slope.gradient, mended.gradient):
         return None
-    if not repair.bridges and repair.scores is None:
+    if not repair.bridges and repair.scores is None and not repair.drops_nans:
         if (hidden := _where_autograd_is_misled(own, slope.images)) is None:
             return None
-        repaired = replace(repaired, repair=replace(repair, findings=(*repair.findings, hidden)))
+        repaired = replace(repaired, repair=repair.saying(hidden))
 
     def gain(one: Slope) -> float:
         return sum(_gain(mended.logits, repaired(one.stepped(size))) for size in _CONTEST_STEPS)
@@ -143,7 +149,7 @@ class _LayerOutputs(Interceptor):
 def _are_alike(first: Tensor | None, second: Tensor | None) -> bool:
     if first is None or second is None or first.shape != second.shape:
         return False
-    return float(F.cosine_similarity(first.flatten(), second.flatten(), dim=0, eps=1e-30)) > 0.995
+    return float(F.cosine_similarity(first.flatten(), second.flatten(), dim=0, eps=1e-30)) > 0.98
 
 
 def _gain(before: Tensor, after: Tensor) -> float:

@@ -35,17 +35,18 @@ class Curve:
     def fit(cls, inputs: Tensor, outputs: Tensor) -> "Curve":
         """By local linear regression. The kernel's tails are long, so that no value is too far from a step to count."""
         chosen = torch.randperm(inputs.numel(), generator=torch.Generator().manual_seed(0))[:_MOST_SAMPLES]
-        x, y = (values.flatten().cpu().double()[chosen].nan_to_num(0, 0, 0) for values in (inputs, outputs))
+        x, y = (values.flatten().double()[chosen].nan_to_num(0, 0, 0) for values in (inputs, outputs))
         knots = x.quantile(torch.linspace(0, 1, _KNOTS, dtype=x.dtype))
         bandwidth = (_BANDWIDTH * x.abs().mean()).clamp_min(1e-30)
         weights = (1 + ((x - knots[:, None]) / bandwidth).square()).pow(-2)
         weights /= weights.sum(1, keepdim=True)
         offsets = x - (weights @ x)[:, None]
         slopes = (weights * offsets) @ y / (weights * offsets.square()).sum(1).clamp_min(1e-60)
-        return cls(*(values.float().to(inputs.device) for values in ((knots[1:] + knots[:-1]) / 2, slopes)))
+        return cls(((knots[1:] + knots[:-1]) / 2).float(), slopes.float())
 
     def __call__(self, values: Tensor) -> Tensor:
-        return values * self.slopes[torch.bucketize(values.detach().float().contiguous(), self.edges)]
+        edges, slopes = self.edges.to(values.device), self.slopes.to(values.device)
+        return values * slopes[torch.bucketize(values.detach().float().contiguous(), edges)]
 
 
 def best_layout(source: Tensor, target: Tensor) -> tuple[float, StandIn] | None:
@@ -64,13 +65,12 @@ def best_layout(source: Tensor, target: Tensor) -> tuple[float, StandIn] | None:
 
 def linear_map(source: Tensor, target: Tensor) -> StandIn | None:
     """If the target is an affine function of the source, as a head that runs in NumPy is. It needs many probes."""
-    x, y = (values.flatten(1).cpu().double() for values in (source, target))
+    x, y = (values.flatten(1).double() for values in (source, target))
     x, y = x - x.mean(0), y - y.mean(0)
     matrix = torch.linalg.lstsq(x, y, rcond=1e-5, driver="gelsd").solution
     if not (x @ matrix - y).norm() < 1e-3 * y.norm():
         return None
-    matrix = matrix.float().to(source.device)
-    return lambda values: values.flatten(1) @ matrix.to(values.dtype)
+    return lambda values: values.flatten(1) @ matrix.float().to(values)
 
 
 def _plain_layouts(source: Tensor, target: Tensor) -> list[StandIn]:

@@ -1,7 +1,7 @@
 """Finding the steps of a model at which the gradient does not predict what a real change does."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -14,8 +14,10 @@ from epsball.models.repair.bridges import Curve, StandIn, best_layout, linear_ma
 from epsball.models.repair.recording import Recording, Step, record, values_at
 from epsball.models.repair.shadow import FROM_OUTSIDE, IMAGES, Bridge, Shadow, Site
 from epsball.models.scores import two_sided
+from epsball.runtime.isolation import isolated
 
-_SMALL_STEP = 2 / 255
+_SMALL_STEP = 1.7 / 255
+"""No whole number of levels, which rounding would leave as it is."""
 _MOST_ERROR = 0.8
 """Of a step's predicted change, as a share of the real one. A ReLU has under 0.5, and any jump has 1 or more."""
 _NOISE = 0.1
@@ -33,17 +35,21 @@ class Repair:
     bridges: dict[Site, Bridge] = field(default_factory=dict)
     scores: Site | None = None
     """Where to read the class scores, if what follows them only hides them."""
+    drops_nans: bool = False
     findings: tuple[str, ...] = ()
     """For the user: each place, and what is done about it."""
+
+    def saying(self, finding: str) -> "Repair":
+        return replace(self, findings=(*self.findings, finding))
 
     def logits(self, classifier: Classifier, images: Tensor, *modes: Mode) -> Tensor:
         if self.scores is None and not images.requires_grad:
             return classifier.logits(images, *modes)
-        shadow = Shadow(self.bridges, self.scores)
+        shadow = Shadow(self.bridges, self.scores, self.drops_nans)
         logits = shadow.logits(classifier, images, *modes)
         if self.scores not in shadow.kept:
             return logits
-        return two_sided(shadow.kept[self.scores].reshape(len(logits), -1).to(logits))
+        return as_logits(shadow.kept[self.scores], logits)
 
 
 def find_repair(classifier: Classifier, has_own_gradient: bool) -> Repair:
@@ -72,7 +78,11 @@ def find_repair(classifier: Classifier, has_own_gradient: bool) -> Repair:
         findings.append(
             f"the scores are read {place(classifier, here.steps[scores].last_layer)}, before they are hidden"
         )
-    return Repair(bridges, scores, tuple(dict.fromkeys(findings)))
+    return Repair(bridges, scores, findings=tuple(dict.fromkeys(findings)))
+
+
+def as_logits(scores: Tensor, like: Tensor) -> Tensor:
+    return two_sided(scores.reshape(len(like), -1).to(like))
 
 
 def place(classifier: Classifier, last_layer: Tensor | None) -> str:
@@ -90,8 +100,8 @@ def _smoothing_bridge(site: Site, here: Recording, there: Recording) -> Bridge |
         return None
     if not here[site].shape == here[source].shape == there[site].shape == there[source].shape:
         return None
-    if torch.equal(here[site], here[source]):  # as for `detach`, which the shadow already sees through
-        return None
+    if all(torch.equal(one[site], one[source]) for one in (here, there)):
+        return None  # as for `detach`, which the shadow already sees through
     real = there[site] - here[site]
     predicted = _predicted_change(step, here[source], there[source] - here[source])
     if predicted is None:
@@ -109,11 +119,15 @@ def _smoothing_bridge(site: Site, here: Recording, there: Recording) -> Bridge |
 def _predicted_change(step: Step, start: Tensor, change: Tensor) -> Tensor | None:
     assert step.function is not None
     try:
-        with torch.random.fork_rng([start.device] if start.is_cuda else []):
-            predicted = torch.autograd.functional.jvp(step.function, start, change)[1]
-    except (RuntimeError, TypeError):  # it has several results, or no second derivative to get this one from
+        with isolated(0, torch.device("cpu")):
+            predicted: Tensor = torch.autograd.functional.jvp(step.function, start, change)[1]
+    except (
+        RuntimeError,
+        TypeError,
+        AttributeError,
+    ):  # it has several results, or no second derivative to get this one from
         return None
-    return predicted if isinstance(predicted, Tensor) else None
+    return predicted
 
 
 def _bridges_to(
@@ -136,7 +150,7 @@ def _bridges_to(
     for site, sources in candidates.items():
         if site not in values:
             continue
-        layouts = {source: best_layout(values[source], values[site]) for source in sources if source in values}
+        layouts = {one: best_layout(values[one], values[site]) for one in sources if one in values}
         if scored := [(found[0], source, found[1]) for source, found in layouts.items() if found]:
             _, source, layout = max(scored, key=lambda one: round(one[0], 3))  # the latest of equals
             yield site, Bridge(source, _chained(layout, Curve.fit(layout(values[source]), values[site])))
@@ -167,16 +181,16 @@ def _hidden_scores(classifier: Classifier, here: Recording) -> Site | None:
         for index, site in enumerate(sites[last_layer:], last_layer)
         if here[site].ndim and here[site].shape[1:].numel() in widths and _is_all_that_is_read(index, sites, here)
     ]
-    if not candidates or torch.equal(two_sided(here[candidates[0]].reshape(len(here.logits), -1)), here.logits):
+    if not candidates or torch.equal(as_logits(here[candidates[0]], here.logits), here.logits):
         return None
     probes = _varied_probes(classifier, _VARIED_PROBES)
     recordings = [record(classifier, batch, candidates) for batch in probes.split(classifier.batch_size)]
     output = torch.cat([recording.logits for recording in recordings])
     for site in candidates:
         if all(site in recording.steps for recording in recordings):
-            scores = two_sided(torch.cat([recording[site] for recording in recordings]).reshape(len(probes), -1))
-            if _rank_alike(scores.to(output), output):
-                return None if _is_multiple(output, scores.to(output)) else site
+            scores = as_logits(torch.cat([recording[site] for recording in recordings]), output)
+            if _rank_alike(scores, output):
+                return None if _is_multiple(output, scores) else site
     return None
 
 

@@ -18,7 +18,7 @@ class Step:
     """How a tensor that comes from the images, or may do, came about."""
 
     value: Tensor | None
-    """None unless it was asked for."""
+    """On the CPU, since a pass may cross devices. None unless it was asked for."""
     inputs: tuple[Site, ...]
     """Empty if no gradient leads here."""
     function: Callable[[Tensor], Tensor] | None
@@ -45,7 +45,7 @@ def record(classifier: Classifier, images: Tensor, only: Collection[Site] | None
     with isolated(0, classifier.device), torch.enable_grad():
         recorder = _Recorder(images.clone().requires_grad_(), only)
         logits = recorder.logits(classifier, recorder.images, *classifier.exact_modes)
-    return Recording(recorder.steps, logits.detach())
+    return Recording(recorder.steps, logits.detach().cpu())
 
 
 def values_at(classifier: Classifier, images: Tensor, sites: Collection[Site]) -> dict[Site, Tensor]:
@@ -63,7 +63,7 @@ class _Recorder(Shadow):
     def __init__(self, images: Tensor, only: Collection[Site] | None) -> None:
         super().__init__({})
         self.images = images
-        self.steps = {IMAGES: Step(images.detach().clone(), (), None, None)}
+        self.steps = {IMAGES: Step(images.detach().to("cpu", copy=True), (), None, None)}
         self._only = only
         self._sites = {memory_of(images): IMAGES}
         self._link = images.sum() * 0
@@ -80,7 +80,7 @@ class _Recorder(Shadow):
     def at(self, site: Site, tensor: Tensor, is_followed: bool) -> Tensor | None:
         if not is_followed and tensor.shape[:1] != self.images.shape[:1]:
             return None
-        value = tensor.detach().clone() if self._only is None or site in self._only else None
+        value = tensor.detach().to("cpu", copy=True) if self._only is None or site in self._only else None
         call = self._call if is_followed else Step(None, (), None, self._call.last_layer)
         self.steps[site] = Step(value, call.inputs, call.function, call.last_layer, call.is_layer)
         shadow = tensor if is_followed else tensor.detach() + self._link.to(tensor)
@@ -90,9 +90,9 @@ class _Recorder(Shadow):
 
 def _as_function_of(variable: Tensor, func: Call, arguments: Any) -> Callable[[Tensor], Tensor]:
     def function(values: Tensor) -> Tensor:
-        copy = values.clone()  # the call may work in place
+        copy = values.to(variable.device, copy=True)  # the call may work in place
         args, kwargs = map_tensors(lambda tensor: copy if tensor is variable else tensor.detach(), arguments)
         result: Tensor = func(*args, **kwargs)
-        return result
+        return result.cpu()
 
     return function

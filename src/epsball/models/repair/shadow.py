@@ -43,7 +43,8 @@ class Bridge:
 class Shadow(Interceptor):
     """For one pass."""
 
-    def __init__(self, bridges: Mapping[Site, Bridge], wanted: Site | None = None) -> None:
+    def __init__(self, bridges: Mapping[Site, Bridge], wanted: Site | None = None, drops_nans: bool = False) -> None:
+        self._drops_nans = drops_nans
         self._bridges = bridges
         self._needed = {wanted, *(bridge.source for bridge in bridges.values())}
         self.kept: dict[Site, Tensor] = {}
@@ -96,6 +97,8 @@ class Shadow(Interceptor):
         if not _is_plain_float(tensor):
             return tensor
         is_followed = from_images and tensor.requires_grad
+        if is_followed and self._drops_nans and tensor.grad_fn is not None:
+            tensor.grad_fn.register_hook(_without_nans)
         if not is_followed and (alias := self._shadows.get(memory_of(tensor))) is not None:  # as from `detach`
             tensor, is_followed = alias, True
         shadow = self._arrive(name, tensor, tensor, is_followed)
@@ -142,6 +145,11 @@ class Shadow(Interceptor):
 def memory_of(tensor: Tensor) -> object:
     """Aliases share it."""
     return id(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _without_nans(gradients: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
+    """Before they are added to other calls' gradients. A branch that `where` leaves out can give 0 times infinity."""
+    return tuple(None if gradient is None else gradient.nan_to_num(0, 0, 0) for gradient in gradients)
 
 
 def _is_plain_float(tensor: Tensor) -> bool:
