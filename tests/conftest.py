@@ -41,3 +41,12 @@ def short_suites():
 
     with toys.short_suites():
         yield
+
+
+@pytest.fixture(autouse=True)
+def hub_timeout_that_sockets_accept(request):
+    """For the tests that download through timm or transformers, to compare with."""
+    if request.node.get_closest_marker("download"):
+        from epsball.runtime.downloads import limit_hub_timeout
+
+        limit_hub_timeout()

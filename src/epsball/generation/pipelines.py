@@ -15,8 +15,11 @@ _PREDICTIONS = ("epsilon", "sample", "v_prediction")
 def load(name: str) -> Any:
     try:
         import diffusers
+
+        from epsball.runtime.downloads import limit_hub_timeout
     except ImportError:
         raise EpsballError("generate needs diffusers: pip install 'epsball[diffusion]'") from None
+    limit_hub_timeout()
     loader: Any = diffusers.DiffusionPipeline
     refusal = f"{name} is not an unconditional diffusion model of DDPM's kind, which the samplers need"
     try:

@@ -10,12 +10,14 @@ import huggingface_hub
 from epsball.data.dataset import Dataset
 from epsball.data.formats.parquet import from_parquet_files, has_labels
 from epsball.data.splits import KINDS, Request, by_split, choose_if_any, in_order, kind_of
+from epsball.runtime.downloads import limit_hub_timeout
 from epsball.runtime.messages import EpsballError, Unavailable, first_line, require, silenced, some_of
 
 _PEEK_BYTES = 2**16
 
 
 def from_hub(name: str, request: Request) -> Dataset:
+    limit_hub_timeout()
     # If the Hub does not answer, the cache may still have any of the splits.
     listing = _listing(name, request) or {split.lower(): [] for split in (*KINDS, request.split) if split}
     splits = {split: partial(_open_split, name, split, files, request) for split, files in listing.items()}

@@ -23,6 +23,9 @@ def by_name(repository: str, weights: StateDict | None, described: bool) -> Mode
     """`described` says that the preprocessing is known from elsewhere, so that no image processor is needed."""
     from huggingface_hub import hf_hub_download
 
+    from epsball.runtime.downloads import limit_hub_timeout
+
+    limit_hub_timeout()
     local = Path(repository).is_dir()
     config = Path(repository, "config.json") if local else Path(hf_hub_download(repository, "config.json"))
     if "architecture" in json.loads(config.read_bytes()):

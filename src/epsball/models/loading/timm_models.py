@@ -11,6 +11,7 @@ from epsball.models.loading import architectures
 from epsball.models.loading.checkpoints import StateDict
 from epsball.models.loading.weights import class_count, sized_for
 from epsball.models.model import Model
+from epsball.runtime.downloads import limit_hub_timeout
 from epsball.runtime.messages import unknown
 
 _WIDEST_EMBEDDING = 4096
@@ -27,6 +28,7 @@ def by_name(name: str, weights: StateDict | None) -> Model:
     def build(**options: Any) -> Any:
         return timm.create_model(name, pretrained=weights is None, **options)
 
+    limit_hub_timeout()
     network: Any = sized_for(weights, build)
     if weights and not network.num_classes:  # the file may have a head that the tag lacks
         headed = build(num_classes=2)

@@ -20,6 +20,8 @@ _SMALL_STEP = 1.7 / 255
 """No whole number of levels, which rounding would leave as it is."""
 _MOST_ERROR = 0.8
 """Of a step's predicted change, as a share of the real one. A ReLU has under 0.5, and any jump has 1 or more."""
+_RECTIFIERS = ("relu", "gelu", "silu", "mish", "elu", "softplus")
+"""No scaling makes a step of one, though its derivative predicts little where most inputs are far below zero."""
 _NOISE = 0.1
 _NOISY_PROBES = 64
 _VARIED_PROBES = 16
@@ -96,7 +98,7 @@ def place(classifier: Classifier, last_layer: Tensor | None) -> str:
 def _smoothing_bridge(site: Site, here: Recording, there: Recording) -> Bridge | None:
     """For a call on single values whose derivative misses what it does, by being zero or by being wild."""
     step = here.steps[site]
-    if step.function is None or (source := step.inputs[0]) not in there.steps:
+    if step.function is None or site.call.strip("_") in _RECTIFIERS or (source := step.inputs[0]) not in there.steps:
         return None
     if not here[site].shape == here[source].shape == there[site].shape == there[source].shape:
         return None
