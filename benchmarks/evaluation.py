@@ -22,13 +22,14 @@ def main():
     parser.add_argument("--norm", default="Linf", choices=["Linf", "L2"])
     parser.add_argument("--skip", type=int, default=0)
     parser.add_argument("--limit", type=int)
+    parser.add_argument("--only", type=int, nargs="+", help="The positions of the images to keep.")
     parser.add_argument("--label-base", type=int)
     parser.add_argument("--suites", default="fast,autoattack", help="Ours, in order; repeat one to try another seed.")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     model, eps = eb.load(options.model).to(DEVICE), parse_amount(options.eps, "eps")
     data = eb.dataset(options.data, label_base=options.label_base, skip=options.skip, limit=options.limit)
-    images, labels = (tensor.to(DEVICE) for tensor in data.tensors(model))
+    images, labels = (tensor[options.only or slice(None)].to(DEVICE) for tensor in data.tensors(model))
 
     def right(batch):
         with torch.no_grad():
