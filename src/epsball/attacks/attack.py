@@ -98,11 +98,10 @@ def describe(value: Any) -> Any:
         return digest(value)[:16]
     if isinstance(value, tuple):
         return [describe(item) for item in value]
-    return (
-        value
-        if isinstance(value, bool | int | float | str | None)
-        else getattr(value, "__name__", None) or re.sub(r" at 0x\w+", "", repr(value))
-    )
+    if isinstance(value, bool | int | float | str | None):
+        return value
+    # An address differs from run to run.
+    return getattr(value, "__name__", None) or re.sub(r" at 0x\w+", "", repr(value))
 
 
 def is_own(value: Any) -> bool:

@@ -6,6 +6,7 @@ import warnings
 from typing import Any
 
 from epsball.models.model import hash_weights
+from epsball.runtime.downloads import limit_hub_timeout
 from epsball.runtime.messages import EpsballError, Unavailable, first_line, require
 
 _PIPELINES = ("DDPMPipeline", "DDIMPipeline", "PNDMPipeline", "LDMPipeline")
@@ -15,8 +16,6 @@ _PREDICTIONS = ("epsilon", "sample", "v_prediction")
 def load(name: str) -> Any:
     try:
         import diffusers
-
-        from epsball.runtime.downloads import limit_hub_timeout
     except ImportError:
         raise EpsballError("generate needs diffusers: pip install 'epsball[diffusion]'") from None
     limit_hub_timeout()

@@ -13,6 +13,7 @@ from epsball.models.loading import processors
 from epsball.models.loading.checkpoints import StateDict
 from epsball.models.loading.weights import saved_for, sized_for
 from epsball.models.model import Model
+from epsball.runtime.downloads import limit_hub_timeout
 from epsball.runtime.messages import EpsballError, first_line, option, require
 
 # A config could otherwise name an attention kernel, to be fetched and run.
@@ -22,8 +23,6 @@ _OPTIONS = {"trust_remote_code": False, "attn_implementation": None, "dtype": to
 def by_name(repository: str, weights: StateDict | None, described: bool) -> Model:
     """`described` says that the preprocessing is known from elsewhere, so that no image processor is needed."""
     from huggingface_hub import hf_hub_download
-
-    from epsball.runtime.downloads import limit_hub_timeout
 
     limit_hub_timeout()
     local = Path(repository).is_dir()
