@@ -15,7 +15,9 @@ from epsball.evaluation.robustness.state import EvaluationState
 from epsball.models.fast.model import FastModel
 
 _FIRST_WAVE = 48
+_SMALLEST_WAVE = 16
 _CONTROLS = 16
+_PAIRS_PER_OUTLIER = 100
 
 
 @dataclass
@@ -51,20 +53,37 @@ class Pairs:
         self.gaps[rows, ranks] = torch.minimum(self.gaps[rows, ranks], left)
         return closed
 
-    def sweep(self, attack: Attack, model: FastModel, safety: float, least: float, best_only: bool = False) -> float:
+    def most_closed(self, pairs: Tensor, closed: Tensor) -> float:
+        """The largest of what `attack` has returned, apart from the top hundredth where that broke nothing.
+
+        The very largest grows with the number of pairs, and so would the passes that each image gets.
+        """
+        usual = closed.topk(1 + len(closed) // _PAIRS_PER_OUTLIER).values[-1]
+        is_broken = self.gaps[pairs[:, 0], pairs[:, 1]] == 0
+        return float(closed.where(is_broken, usual).max())
+
+    def sweep(
+        self,
+        attack: Attack,
+        model: FastModel,
+        safety: float,
+        least: float,
+        expected: float = torch.inf,
+        best_only: bool = False,
+    ) -> float:
         """Attacks pairs in waves, up to `safety` times the most that has been closed, and at least up to `least`.
 
-        Returns that limit.
+        Returns that limit. An earlier sweep's, as `expected`, makes the first wave smaller if few pairs are within it.
         """
         waiting = self.within(torch.inf, best_only)
-        size = _FIRST_WAVE
+        size = min(max(int(self.within(expected, best_only).sum()), _SMALLEST_WAVE), _FIRST_WAVE)
         limit = None
         while len(queue := (waiting & self.within(torch.inf if limit is None else limit)).nonzero()):
             queue = queue[self.shares[queue[:, 0], queue[:, 1]].argsort(stable=True)]
             wave, rest = queue[:size], queue[size:]
             if limit is None:  # pairs that look hopeless may only have been attacked badly, so try some
                 wave = torch.cat([wave, rest[self.state.shuffled(rest[:, 0], "controls")[:_CONTROLS]]])
-            limit = max(limit or least, safety * float(self.attack(attack, model, wave).max()))
+            limit = max(limit or least, safety * self.most_closed(wave, self.attack(attack, model, wave)))
             waiting[wave[:, 0], wave[:, 1]] = False
             size *= 4
         return limit or least

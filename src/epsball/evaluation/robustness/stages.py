@@ -54,11 +54,11 @@ def gradient_stages(state: EvaluationState, model: FastModel, threat: Threat, ef
     reach = sweep(targeted, parse_attack(_SMOOTHED), model)
 
     state.begin("APGD-T", threat)
-    reach = max(reach, sweep(targeted, parse_attack("apgd-dlr"), model))
+    reach = max(reach, sweep(targeted, parse_attack("apgd-dlr"), model, expected=reach))
 
     state.begin("APGD-CE", threat)
     untargeted.gaps = torch.minimum(untargeted.gaps, targeted.gaps.amin(1, keepdim=True))
-    sweep(untargeted, parse_attack("apgd"), model)
+    sweep(untargeted, parse_attack("apgd"), model, expected=reach)
 
     state.begin("Restarts on close calls", threat)
     _restart(targeted, model, reach, effort)
@@ -67,7 +67,7 @@ def gradient_stages(state: EvaluationState, model: FastModel, threat: Threat, ef
         state.begin("Close calls in fp32", threat)
         exact = state.fast_model(threat, "fp32")
         exact = exact if (exact.repair is None) == (model.repair is None) else exact.second_opinion or exact
-        sweep(targeted, parse_attack("apgd+margin"), exact, best_only=True)
+        sweep(targeted, parse_attack("apgd+margin"), exact, expected=reach, best_only=True)
 
     untargeted.gaps = torch.minimum(untargeted.gaps, targeted.gaps.amin(1, keepdim=True))
     return untargeted
@@ -99,7 +99,7 @@ def _restart(pairs: Pairs, model: FastModel, reach: float, effort: Effort) -> No
             pairs.attack(attack, model, chosen, restarts=math.ceil(share * passes / attack.search.steps))
             for attack, share in zip(attacks, shares, strict=True)
         )
-        reach = max(reach, effort.safety * float(torch.maximum(first, second).max()))
+        reach = max(reach, effort.safety * pairs.most_closed(chosen, torch.maximum(first, second)))
         # The second is measured against the gaps that the first has left.
         second_won = (second + first.clamp_min(0) > first).float().mean() > 0.5
         shares = [0.25, 0.75] if second_won else [0.75, 0.25]
