@@ -38,14 +38,22 @@ def test_the_device_is_as_strict_as_a_gpu():
 
 @pytest.mark.parametrize(
     ("name", "norm"),
-    [(name, {"cw": "l2", "jsma": "l0"}.get(name, "linf")) for name in SEARCHES]
+    [
+        (name, {"cw": "l2", "ddn": "l2", "apgd-l1": "l1", "jsma": "l0", "sigma-zero": "l0"}.get(name, "linf"))
+        for name in SEARCHES
+    ]
     + [(name, "l2") for name in ("pgd", "apgd", "fab", "square")]
+    + [(name, norm) for name in ("square", "fmn", "pdpgd") for norm in ("l1", "l0")]
     + [(f"bim+{name}{FEW_COPIES.get(name, '')}", "linf") for name in catalogue.MODIFIERS],
 )
 @second_device.test
 def test_attack(name, norm):
     model = toys.vit()
-    options = {"norm": norm, "eps": {"linf": 0.004, "l2": 0.08, "l0": 1}[norm], "steps": 1 if name == "fgsm" else 2}
+    options = {
+        "norm": norm,
+        "eps": {"linf": 0.004, "l2": 0.08, "l1": 0.5, "l0": 1}[norm],
+        "steps": 1 if name == "fgsm" else 2,
+    }
     options = {"passes": 4} if name == "auto" else options
     expected, result = on_both(eb.attack, model, toys.pictures(4), None, name, **options)
     if not expected.attack.search.stops_early:  # a device looks for successes less often, and so stops elsewhere
@@ -82,6 +90,13 @@ def test_evaluate(suite, norm, eps, tmp_path):
         result = eb.evaluate(model, images, labels, device=NAME, out=tmp_path, **options)
     assert 0 < expected.robust_accuracy < 1
     assert torch.equal(result.robust, expected.robust)
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2", "l1", "l0", "pixels"])
+@second_device.test
+def test_distance(norm):
+    expected, result = on_both(eb.distance, toys.cnn(), toys.pictures(3), norm=norm, attack="nearest(steps=10)")
+    assert torch.allclose(result.distances, expected.distances, rtol=1e-3)
 
 
 @second_device.test

@@ -106,6 +106,15 @@ def test_two_processes_give_the_results_of_one(alone, nodes):
             assert other.read_bytes() == path.read_bytes()
 
 
+def test_two_processes_find_the_distances_of_one(alone, cli):
+    alone, _ = alone
+    arguments = ["distance", alone / "large.npz", "--model", f"{toys.__file__}:cnn", "--attack", "nearest(steps=5)"]
+    assert cli(*arguments, "--out", alone / "distance-1")[0] == 0
+    assert [code for *_, code in launch(1, *arguments, "--out", alone / "distance-2")] == [0]
+    one, two = (pd.read_parquet(alone / f"distance-{count}" / "results.parquet") for count in (1, 2))
+    pd.testing.assert_frame_equal(one, two, rtol=1e-3)
+
+
 def test_a_mistake_stops_every_process(alone):
     folder, _ = alone
     arguments = ("attack", folder / "small.npz", "--model", f"{toys.__file__}:cnn", "--out", folder / "alone")

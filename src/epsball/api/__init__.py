@@ -8,6 +8,7 @@ from epsball.api.attacking import attack, transfer
 from epsball.api.evaluating import evaluate
 from epsball.api.generating import generate
 from epsball.api.inspecting import fit_heads, gradcam
+from epsball.api.measuring import compare, distance
 from epsball.api.training import train
 
-__all__ = ["attack", "evaluate", "fit_heads", "generate", "gradcam", "train", "transfer"]
+__all__ = ["attack", "compare", "distance", "evaluate", "fit_heads", "generate", "gradcam", "train", "transfer"]

@@ -73,7 +73,7 @@ def evaluate(
         work = Robustness.prepare(
             loaded, data, threats, suite, job.settings, job.shards, illustrated=out is not None, attacks=extra
         )
-        job.begin(data=work.inputs, computation=job.folder and work.behaviours())
+        job.begin(data=work.runner.inputs, computation=job.folder and work.runner.behaviours())
 
         kept = EvaluationImages(work.samples, work.labels, getattr(images, "device", "cpu"), job.folder, keep_images)
         rows, summary = work.run(kept.add if keep_images or job.folder else None)

@@ -1,7 +1,7 @@
 """Everything that is an attribute of `epsball`."""
 
-from epsball.api import attack, evaluate, fit_heads, generate, gradcam, train, transfer
-from epsball.api.results import AttackResult, Evaluation, Result, Training
+from epsball.api import attack, compare, distance, evaluate, fit_heads, generate, gradcam, train, transfer
+from epsball.api.results import AttackResult, Comparison, Distances, Evaluation, Result, Training
 from epsball.attacks.attack import Attack
 from epsball.attacks.catalogue import PAPER_ATTACKS, parse_attack
 from epsball.attacks.driver import Search, SearchState
@@ -25,7 +25,9 @@ __all__ = [
     "Attack",
     "AttackResult",
     "Capabilities",
+    "Comparison",
     "Dataset",
+    "Distances",
     "Edit",
     "EpsballError",
     "EpsballWarning",
@@ -45,7 +47,9 @@ __all__ = [
     "Training",
     "View",
     "attack",
+    "compare",
     "dataset",
+    "distance",
     "evaluate",
     "fit_heads",
     "generate",

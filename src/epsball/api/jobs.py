@@ -91,7 +91,7 @@ class Job:
         self.identify(kind=self.kind)
         return workspace
 
-    def record(self, source: Path | None, used: Sequence[Model]) -> None:
+    def record(self, source: Path | str | None, used: Sequence[Model]) -> None:
         self._record = {"data": str(source or "tensors"), "models": {one.name: one.fingerprint() for one in used}}
 
     @property

@@ -26,7 +26,7 @@ Model = Annotated[ModelLike, Option(MODEL_HELP)]
 Eps = Annotated[
     float | str | None, Option("The budget, in pixels from 0 to 1. Under linf: 8/255, or 16/255 for transfer.")
 ]
-Norm = Annotated["str | type[eb.Threat]", Option("linf or l2, l0 for jsma, or file.py:Name for a threat of your own.")]
+Norm = Annotated["str | type[eb.Threat]", Option("linf, l2, l1, l0, pixels, or file.py:Name for a threat of your own.")]
 Steps = Annotated[int | None, Option("Steps of each attack. Default: its own, 10 for bim and mim.", ge=1)]
 Passes = Annotated[int | None, Option("In place of steps: passes through a model for each image.", ge=1)]
 StepSize = Annotated[float | str | None, Option("Default: 2.5 eps / steps, and at least eps / 8.")]

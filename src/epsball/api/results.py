@@ -7,6 +7,8 @@ import pandas as pd
 from torch import Tensor
 
 from epsball.attacks.attack import Attack
+from epsball.core.threats import parse_amount
+from epsball.evaluation.distance.summary import stands
 from epsball.models.model import Model
 
 
@@ -69,6 +71,39 @@ class Evaluation(Result):
     """For each budget in rising order: `eps`, `robust_accuracy` and `interval`."""
     stages: list[dict[str, Any]] = field(repr=False)
     """What each stage found and cost."""
+
+
+@dataclass(frozen=True)
+class Distances(Result):
+    """Each distance has an example that the model gets wrong, so the true one can only be smaller."""
+
+    distances: Tensor = field(repr=False)
+    """[N]: 0 if wrong when clean, or with `targets`, already taken for the target. Infinite if nothing was found."""
+    images: Tensor = field(repr=False)
+    """[N, C, H, W]: the example at that distance, or else the clean image."""
+    queries: Tensor = field(repr=False)
+    """[N]: the forward passes that were spent on each image, apart from verdicts."""
+    clean_accuracy: float | None
+    median: float
+    """Of all the distances, zeros included: the smallest budget that leaves at most half of the images right."""
+    interval: tuple[float, float]
+    """The 95% interval of the median."""
+    curve: list[dict[str, Any]] = field(repr=False)
+    """For up to 200 rising budgets: `eps`, `robust_accuracy` and `interval`."""
+
+    def accuracy_at(self, eps: float | str) -> float:
+        """The share of the images that need a larger change than this."""
+        return float(stands(self.rows.distance.to_numpy(), parse_amount(eps, "eps")).mean())
+
+
+@dataclass(frozen=True)
+class Comparison(Result):
+    """Each later result, set against the first."""
+
+    differences: list[dict[str, Any]]
+    """For each result and measure: `run`, `measure`, `eps`, `first`, `other`, `difference` and its `interval`."""
+    worse: list[dict[str, Any]] = field(repr=False)
+    """The images that a smaller change breaks than in the first result: `run`, `image`, `first` and `other`."""
 
 
 @dataclass(frozen=True)

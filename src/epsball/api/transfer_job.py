@@ -15,9 +15,9 @@ from epsball.attacks.edits.heads import Heads
 from epsball.core.stats import share, wilson
 from epsball.core.threats import Amount, parse_amount
 from epsball.data.dataset import Dataset
+from epsball.evaluation.aims import NO_AIM
 from epsball.evaluation.keeping import AdversarialImages
 from epsball.evaluation.transfer.job import Transfer, TransferPlan
-from epsball.evaluation.transfer.rates import NO_AIM
 from epsball.models.loading.load import load
 from epsball.models.model import Model
 from epsball.runtime.devices import Device

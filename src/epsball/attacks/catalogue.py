@@ -12,8 +12,9 @@ from epsball.attacks.attack import Attack
 from epsball.attacks.driver import Search
 from epsball.attacks.modifiers import MODIFIERS
 from epsball.attacks.rules.momentum import Momentum
-from epsball.attacks.searches import anneal, apgd, ascent, auto, cw, fab, jsma, nes, square, universal
+from epsball.attacks.searches import anneal, apgd, apgd_l1, ascent, auto, cw, fab, jsma, nes, square, universal
 from epsball.attacks.searches.function import AttackFunction, Function
+from epsball.attacks.searches.minimising import ddn, deepfool, fmn, nearest, pdpgd, sigma_zero
 from epsball.core.grammar import FILE_PART, configured, from_file, options_of, spelled, terms
 from epsball.runtime.messages import require, unknown
 
@@ -50,6 +51,7 @@ BASES = {
     "apgd-ce": Base("apgd, by its name in AutoAttack", Attack(apgd.Apgd())),
     "apgd-dlr": Base("apgd+dlr", Attack(apgd.Apgd()), ("dlr",)),
     "apgd-t": Base("apgd+dlr, aimed at each likely class in turn", Attack(apgd.Apgd(), rivals=9), ("dlr",)),
+    "apgd-l1": Base("apgd under l1, with sparse steps (Croce and Hein, 2021)", Attack(apgd_l1.ApgdL1())),
     "anneal": Base(
         "Shrinking steps on smoothed gradients, which find what apgd misses",
         Attack(anneal.Anneal()),
@@ -62,6 +64,24 @@ BASES = {
     "square": Base("Random search on scores alone (Andriushchenko et al., 2020)", Attack(square.Square()), ("margin",)),
     "nes": Base("Gradients estimated from scores alone (Ilyas et al., 2018)", Attack(nes.Nes()), ("margin",)),
     "cw": Base("The smallest L2 change (Carlini and Wagner, 2017)", Attack(cw.CarliniWagner()), ("margin",)),
+    "nearest": Base(
+        "The smallest change that we can find, in any norm",
+        Attack(nearest.NearestBoundary()),
+        ("smooth(width=1.2)", "margin"),
+        "smooth",
+    ),
+    "deepfool": Base(
+        "Steps to the nearest linearised boundary (Moosavi-Dezfooli et al., 2016)",
+        Attack(deepfool.DeepFool()),
+        ("margin",),
+    ),
+    "ddn": Base("The smallest L2 change, by decoupled direction and norm (Rony et al., 2019)", Attack(ddn.Ddn())),
+    "fmn": Base("The smallest change in any norm (Pintor et al., 2021)", Attack(fmn.Fmn()), ("margin",)),
+    "pdpgd": Base(
+        "The smallest change, by proximal steps (Matyasko and Chau, 2021)", Attack(pdpgd.Pdpgd()), ("margin",)
+    ),
+    "sigma-zero": Base("The fewest changed values (Cinà et al., 2025)", Attack(sigma_zero.SigmaZero()), ("margin",)),
+    "sparse-rs": Base("square, by its name under l0 (Croce et al., 2022)", Attack(square.Square()), ("margin",)),
     "jsma": Base("Few changed values, under l0 (Papernot et al., 2016)", Attack(jsma.Jsma())),
     "uap": Base("One perturbation for all images (Moosavi-Dezfooli et al., 2017)", Attack(universal.Universal())),
 }
@@ -112,9 +132,9 @@ def _base(name: str, options: dict[str, str], home: Path | None) -> tuple[Attack
     base = Base(name, Attack(from_file(name, home, _as_search))) if FILE_PART.match(name) else BASES.get(name)
     if base is None:
         raise unknown("attack", name, BASES)
-    implied: dict[str, dict[str, str]] = {modifier: {} for modifier in base.modifiers}
+    implied = dict(terms(modifier, modifier)[0] for modifier in base.modifiers)
     if (namesake := base.named_after or name) in implied:
-        implied[namesake] = {key: options.pop(key) for key in options_of(MODIFIERS[namesake]) if key in options}
+        implied[namesake] |= {key: options.pop(key) for key in options_of(MODIFIERS[namesake]) if key in options}
     cascade: dict[str, str] = {key: options.pop(key) for key in ("restarts", "rivals", "passes") if key in options}
     search = configured(base.attack.search, name, options)
     attack = replace(base.attack, search=search, name=name, fixed=(*base.attack.fixed, *options))

@@ -60,6 +60,8 @@ class Pass:
     """Random draws for each image that stay the same from step to step."""
     progress: float
     """The share of its steps that the search has taken."""
+    radii: Tensor | None = None
+    """In place of `radius`, one for each image, from a search that has no one budget."""
 
 
 class JobData(Protocol):

@@ -29,6 +29,12 @@ class QueryCount:
         count = torch.zeros(len(images), dtype=torch.long, device=images.device)
         return cls(count, count.clone(), count.bool())
 
+    def add(self, rows: Tensor, more: "QueryCount") -> None:
+        """A row may appear several times."""
+        self.queries.index_add_(0, rows, more.queries)
+        self.gradients.index_add_(0, rows, more.gradients)
+        self.had_gradient[rows[more.had_gradient]] = True
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -44,6 +50,8 @@ class Problem:
     memory: Memory
     progress: float = 0.0
     """The share of its steps that the search has taken."""
+    radii: Tensor | None = None
+    """How far a typical value of each image has moved, from a search that has no one budget."""
 
     @classmethod
     def fresh(
@@ -62,7 +70,7 @@ class Problem:
         return len(self.clean) == 0 or self.threat.eps == 0
 
     def take(self, rows: Tensor) -> "Problem":
-        names = ("clean", "goal", "rng", "count", "memory")
+        names = ("clean", "goal", "rng", "count", "memory", "radii")
         return replace(self, **{name: select(getattr(self, name), rows) for name in names})
 
     def unknown_margin(self) -> Tensor:
@@ -89,6 +97,7 @@ class Problem:
 
     def _pass(self, site: tuple[int | str, ...]) -> Pass:
         first_copy = torch.zeros_like(self.memory.places)
+        rng = self.rng.at(*site)
         return Pass(
-            self.rng.at(*site), self.clean, self.goal, self.radius, self.memory, first_copy, self.rng, self.progress
+            rng, self.clean, self.goal, self.radius, self.memory, first_copy, self.rng, self.progress, self.radii
         )

@@ -31,6 +31,8 @@ app = typer.Typer(
 _COMMANDS = {
     "demo": for_typer(jobs.demo),
     "evaluate": for_typer(jobs.evaluate, api.evaluate),
+    "distance": for_typer(jobs.distance, api.distance),
+    "compare": for_typer(jobs.compare, api.compare),
     "attack": for_typer(jobs.attack, api.attack),
     "transfer": for_typer(jobs.transfer, api.transfer),
     "train": for_typer(jobs.train, api.train),

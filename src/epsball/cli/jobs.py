@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Exit, Option
+from typer import Argument, Exit, Option
 
 import epsball as eb
 from epsball.api.options import Device, Overwrite
@@ -42,6 +42,23 @@ def evaluate(
     if least and (doubts := result.summary["doubts"]):
         say(f"The required {least:g} has not been shown. {' '.join(doubts)}", sys.stderr)
         raise Exit(1)
+
+
+def distance(data: Data, loading: Loading, as_json: Json = False, **options: Any) -> None:
+    """Find the smallest change that fools a model, for each image."""
+    options["attack"] = [eb.parse_attack(name) for name in options["attack"]]
+    images = data.open()
+    model = loading.load(options.pop("model"), options["seed"])
+    print_result(eb.distance(model, images, keep_images=False, **options).summary, options.get("out"), as_json)
+
+
+def compare(
+    folders: Annotated[list[Path], Argument(help="Two or more results. Each is set against the first.")],
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Compare results on the same images, with paired intervals."""
+    print_result(eb.compare(*folders, **options).summary, options.get("out"), as_json)
 
 
 def attack(data: Data, loading: Loading, blocks: Blocks = "", as_json: Json = False, **options: Any) -> None:

@@ -48,6 +48,8 @@ def overwrite[T](destination: T, source: T, where: Tensor) -> None:
 def _paired(first: object, second: object) -> list[tuple[Tensor, Tensor]]:
     if isinstance(first, Tensor):
         return [(first, cast(Tensor, second))]
+    if isinstance(first, tuple):
+        return list(zip(first, cast(tuple[Tensor, ...], second), strict=True))
     return [pair for name, value in vars(first).items() for pair in _paired(value, getattr(second, name))]
 
 

@@ -1,5 +1,10 @@
 """Error bars and paired comparisons."""
 
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
 _Z_95 = float(special.ndtri(0.975))
@@ -17,6 +22,30 @@ def wilson(hits: int, count: int) -> tuple[float, float]:
     centre = (hits + _Z_95**2 / 2) / (count + _Z_95**2)
     reach = _Z_95 * (hits * (count - hits) / count + _Z_95**2 / 4) ** 0.5 / (count + _Z_95**2)
     return (centre - reach if hits else 0.0), (centre + reach if hits < count else 1.0)
+
+
+def median(values: ArrayLike) -> float:
+    """The lower of two middle values: the smallest budget that breaks half of the images."""
+    ordered = np.sort(values)
+    return float(ordered[(len(ordered) - 1) // 2]) if len(ordered) else math.nan
+
+
+def median_interval(values: ArrayLike) -> tuple[float, float]:
+    """At least 95%, for values from 0 up with any distribution: two of them, chosen by the binomial law."""
+    ordered = np.concatenate([[0], np.sort(values), [math.inf]])
+    count = len(ordered) - 2
+    rank = int((special.bdtr(np.arange(count), count, 0.5) <= 0.025).sum())
+    return float(ordered[rank]), float(ordered[-1 - rank])
+
+
+def paired_median_interval(first: NDArray[Any], second: NDArray[Any]) -> tuple[float, float]:
+    """A 95% interval for the second median less the first, from 2,000 seeded resamples of the pairs."""
+    generator = np.random.default_rng(0)
+    samples = (generator.integers(len(first), size=len(first)) for _ in range(2000))
+    differences = np.array([median(second[rows]) - median(first[rows]) for rows in samples])
+    differences[np.isnan(differences)] = 0  # both are infinite
+    differences.sort()
+    return float(differences[49]), float(differences[-50])
 
 
 def chance_of_at_least(hits: int, count: int, probability: float) -> float:

@@ -13,6 +13,14 @@ from epsball.results.outputs import Example
 from epsball.runtime.messages import EpsballError
 
 
+def pictures_of(clean: Tensor, adversarial: Tensor) -> tuple[dict[str, Tensor], float]:
+    """The two images and their difference, and how many times that is magnified."""
+    change = adversarial - clean
+    largest = float(change.abs().max())
+    pictures = {"clean": clean, "adversarial": adversarial, "perturbation": 0.5 + change / (2 * largest or 1)}
+    return {name: picture[:3].float().cpu() for name, picture in pictures.items()}, 0.5 / largest if largest else 1.0
+
+
 class Illustrator:
     """Shows how one model sees an image before and after an attack."""
 
@@ -23,10 +31,8 @@ class Illustrator:
     def __call__(
         self, clean: Tensor, adversarial: Tensor, label: int, answers: tuple[int, int], **captions: str
     ) -> Example:
-        change = adversarial - clean
-        largest = float(change.abs().max())
-        pictures = {"clean": clean, "adversarial": adversarial, "perturbation": 0.5 + change / (2 * largest or 1)}
-        pictures |= self._cams(torch.stack([clean, adversarial]), label)
+        pictures, magnified = pictures_of(clean, adversarial)
+        cams = self._cams(torch.stack([clean, adversarial]), label)
         return Example(
             {
                 **captions,
@@ -35,9 +41,9 @@ class Illustrator:
                 "before": self._class_name(answers[0]),
                 "after": self._class_name(answers[1]),
                 "wrong": answers[1] != label,
-                "magnified": 0.5 / largest if largest else 1.0,
+                "magnified": magnified,
             },
-            {name: picture[:3].float().cpu() for name, picture in pictures.items()},
+            pictures | {name: cam.float().cpu() for name, cam in cams.items()},
         )
 
     def _cams(self, pair: Tensor, label: int) -> dict[str, Tensor]:

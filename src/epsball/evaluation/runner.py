@@ -1,13 +1,13 @@
 """The one runner: it classifies the clean images, and then looks up, seeds, attacks, times and stores each pool.
 
-`attack`, `transfer`, `evaluate` and training's validation differ only in which pools they hand it.
+`attack`, `transfer`, `evaluate`, `distance` and training's validation differ only in which pools they hand it.
 """
 
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -15,16 +15,18 @@ from torch import Tensor
 from epsball.attacks.attack import Attack
 from epsball.attacks.attacker import Attacker, pool_size, precision_for
 from epsball.attacks.driver import EarlyStop, Outcome
-from epsball.core.batch import select
+from epsball.core.batch import rows_where, select
 from epsball.core.hashing import digest
 from epsball.core.losses import Goal
 from epsball.core.threats import LEVELS, Threat
+from epsball.data.dataset import Dataset
 from epsball.evaluation.cache import ResultCache
 from epsball.evaluation.predictions import CachedPredictor, Predictions
 from epsball.evaluation.samples import Samples
 from epsball.evaluation.settings import Settings
 from epsball.models.classifier import Classifier
 from epsball.models.fast.tuning import tune
+from epsball.models.model import Model
 from epsball.results.shards import Record, ShardStore, ShardTable, as_rows
 from epsball.runtime.distributed import process_group
 from epsball.runtime.isolation import seed_models
@@ -63,6 +65,28 @@ class Runner:
         # Every attack of a job takes the same pool in turn.
         self._read = lru_cache(1)(lambda positions: samples.images(torch.tensor(positions)))
 
+    @classmethod
+    def inspecting(cls, model: Model, data: Dataset, settings: Settings, shards: ShardStore) -> "Runner":
+        """For a job that measures one model, and so looks closely for hidden gradients."""
+        samples = Samples.of(data, model, settings.device, settings.batch_size).remembering()
+        return cls(samples, settings, shards, inspect=True)
+
+    @property
+    def inputs(self) -> str:
+        """A hash of the pixels and labels."""
+        return digest(self.hashes, self.samples.labels)
+
+    def describe_inputs(self) -> dict[str, Any]:
+        """What a summary says of the images, so that `compare` can tell whether two results share them."""
+        names = self.samples.names(torch.arange(len(self.samples)))
+        return {
+            "shape": list(self.samples.classifier.example.shape[1:]),
+            "pixels": digest(sorted(zip(names, self.hashes, strict=True))),
+        }
+
+    def behaviours(self) -> list[str]:
+        return [self.cache.identity(self.samples.classifier).behaviour(with_gradient=True)]
+
     def pools(self) -> list[Tensor]:
         return list(self.samples.pools(pool_size(self.samples.classifier, len(self.samples))))
 
@@ -86,6 +110,18 @@ class Runner:
             Predictions.of([record for _, answers in pools for record in answers[index]], classifier.classes)
             for index, classifier in enumerate(classifiers)
         ]
+
+    def checked_clean(self) -> Predictions:
+        """The answers of the samples' own model, unless they are near chance."""
+        samples = self.samples
+        (clean,) = self.classify_clean([samples.classifier])
+        samples.check_accuracy(
+            samples.classifier.model.name, clean.most == samples.labels_or(clean.most), self.settings
+        )
+        return clean
+
+    def precision(self, threat: Threat, needs_exact_scores: bool = False) -> str:
+        return precision_for(self.settings.precision, threat, self.samples.classifier.example, needs_exact_scores)
 
     def attacker(
         self, classifier: Classifier, attack: Attack, threat: Threat, *, white_box: bool, quantize: bool = False
@@ -164,8 +200,9 @@ class Runner:
         started = time.perf_counter()
         outcome = attacker(clean, goal, streams, advance, run.early_stop and run.early_stop(positions))
         solved = outcome.solved
-        if run.kept != "all" and not attacker.attack.search.stops_early:  # nothing has looked at its result
-            solved = goal.is_reached_by(classifier.predict(outcome.images))
+        is_verified = attacker.white_box and attacker.attack.search.stops_early
+        if run.kept != "all" and not is_verified and len(rest := rows_where(~solved)):
+            solved[rest] = select(goal, rest).is_reached_by(classifier.predict(outcome.images[rest]))
         columns = {
             "id": ids,
             "solved": solved,

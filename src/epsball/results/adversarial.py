@@ -1,9 +1,12 @@
 """An evaluation's examples, without loss, so that anyone can score them again."""
 
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
@@ -38,3 +41,14 @@ class AdversarialFiles:
         write_atomically(path, save(joined, {"format_version": str(FORMAT_VERSION)}))
         self._written += 1
         self._waiting = []
+
+
+def read_examples(folder: Path, ids: Collection[int]) -> dict[int, tuple[Tensor, Tensor]]:
+    """The clean and the adversarial image, for those of the ids that a result has kept."""
+    found = {}
+    for path in (folder / FOLDER).glob("part-*.safetensors"):
+        with suppress(SafetensorError), safe_open(path, "pt") as part:  # a lost picture must not cost the figures
+            for row, id_ in enumerate(part.get_tensor("ids").tolist()):
+                if id_ in ids:
+                    found[id_] = (part.get_slice("clean")[row], part.get_slice("adversarial")[row])
+    return found

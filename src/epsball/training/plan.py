@@ -52,7 +52,7 @@ def parse_phases(
     recipe: str, *, eps: Amount | None, norm: str | type[Threat], epochs: int | None, steps: int | None
 ) -> list[Phase]:
     """The recipe's phases. The options fill in what a phase does not say for itself."""
-    require(str(norm).lower() != "l0", "Training works with linf and l2.")
+    require(parse_threat(1, norm).takes_small_steps, "Training works with linf and l2.")
     budget = None if eps is None else parse_amount(eps, "eps")
     phases = []
     for phase in parse_recipe(recipe):

@@ -7,7 +7,6 @@ from attack_helpers import shorten_searches
 from scipy.optimize import linprog
 
 import epsball as eb
-from epsball.attacks.searches.fab import shortest_step
 from epsball.core.threats import Linf
 
 SHAPE = (3, 6, 6)
@@ -97,7 +96,8 @@ def test_an_image_is_robust_exactly_when_its_distance_exceeds_eps(suite, norm, c
 def test_fabs_projection_solves_the_linear_program():
     images, gradient = toys.pictures(6, (1, 4, 5)).double(), toys.pictures(6, (1, 4, 5), seed=2).double() - 0.5
     gains = torch.tensor([0.01, -0.5, 1, -1.5, 1.7, 100]).double()
-    change, lengths = shortest_step(images, gradient, gains, Linf(1))
+    change = Linf(1).shortest_step(images, gradient, gains)
+    lengths = Linf(1).length(change)
     for image, row, gain, length in zip(images.flatten(1), gradient.flatten(1), gains[:5], lengths, strict=False):
         eye, ones = torch.eye(20), torch.ones(20, 1)
         within = torch.cat([torch.cat([eye, -ones], 1), torch.cat([-eye, -ones], 1)])

@@ -47,12 +47,15 @@ class SmoothedGradients(Edit):
     """The temperature of max pooling, as a multiple of an activation's. With 0 it keeps its own derivative."""
 
     def applied(self, surrogate: FastModel, at: Pass) -> AbstractContextManager[object]:
-        share = max(self.width * math.sqrt(at.radius) * (1 - at.progress) ** 2, _NARROWEST)
+        width = self.width * (1 - at.progress) ** 2
+        share: Tensor | float = max(width * math.sqrt(at.radius), _NARROWEST)
+        if at.radii is not None:
+            share = (width * at.radii.sqrt()).clamp_min(_NARROWEST)
         if self.spread == 1:
             return _Smoothing(cycle([share]), self.pooling)
         draws = at.attempt.at("smoothing").centred(1 + _DRAWS)
-        shares = share * self.spread ** (draws[:, :1] + draws[:, 1:])
-        return _Smoothing(cycle(shares.T), self.pooling)
+        shares = share * self.spread ** (draws[:, :1] + draws[:, 1:]).T
+        return _Smoothing(cycle(shares), self.pooling)
 
 
 @dataclass(eq=False)

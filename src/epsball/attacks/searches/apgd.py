@@ -2,13 +2,20 @@
 
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from epsball.attacks.driver import Search, SearchState
 from epsball.attacks.problem import Problem
+from epsball.attacks.searches.apgd_l1 import ApgdL1
 from epsball.core.batch import overwrite, per_image
+from epsball.core.threats import L1, Threat
+from epsball.models.fast.model import FastModel
+
+if TYPE_CHECKING:
+    from epsball.attacks.attack import Attack
 
 _INERTIA = 0.25
 """The paper's 1 - alpha."""
@@ -42,6 +49,11 @@ class Apgd(Search[ApgdState]):
 
     def steps_within(self, evaluations: int) -> int:
         return evaluations - 1
+
+    def settled(self, attack: "Attack", fast_model: FastModel, threat: Threat) -> "Attack":
+        if isinstance(threat, L1):
+            attack = replace(attack, search=ApgdL1(self.steps))
+        return super().settled(attack, fast_model, threat)
 
     def start(self, problem: Problem) -> Tensor:
         """A random point on the edge of the ball."""

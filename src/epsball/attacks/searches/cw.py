@@ -7,32 +7,10 @@ from torch import Tensor
 
 from epsball.attacks.driver import Search, SearchState
 from epsball.attacks.problem import Problem
+from epsball.attacks.searches.adam import Adam
 from epsball.core.batch import norms, overwrite, per_image
 from epsball.core.grammar import within
 from epsball.core.threats import Threat
-
-_BETA_1, _BETA_2 = 0.9, 0.999
-
-
-@dataclass
-class _Adam:
-    """torch's own could not drop an image's row from its state."""
-
-    w: Tensor
-    """The point being optimised is (tanh(w) + 1) / 2, which cannot leave [0, 1]."""
-    mean: Tensor
-    square: Tensor
-
-    @classmethod
-    def starting_at(cls, clean: Tensor) -> "_Adam":
-        # Pure black and white start half a level inside the range, where tanh still has a gradient.
-        return cls((2 * clean - 1).clamp(-0.996, 0.996).atanh(), torch.zeros_like(clean), torch.zeros_like(clean))
-
-    def descend(self, gradient: Tensor, learning_rate: float, step: int) -> None:
-        self.mean.lerp_(gradient, 1 - _BETA_1)
-        self.square.lerp_(gradient.square(), 1 - _BETA_2)
-        spread = (self.square / (1 - _BETA_2**step)).sqrt_().add_(1e-8)
-        self.w.addcdiv_(self.mean, spread, value=-learning_rate / (1 - _BETA_1**step))
 
 
 @dataclass
@@ -40,7 +18,9 @@ class CarliniState(SearchState):
     """`images` is the nearest adversarial point so far, moved into the ball if it lies outside."""
 
     distance: Tensor
-    adam: _Adam
+    w: Tensor
+    """The point being optimised is (tanh(w) + 1) / 2, which cannot leave [0, 1]."""
+    adam: Adam
     constant: Tensor
     """The paper's c: what fooling the model counts against distance."""
     lower_bound: Tensor
@@ -75,7 +55,8 @@ class CarliniWagner(Search[CarliniState]):
             images=problem.clean.clone(),
             margin=-infinite,
             distance=infinite,
-            adam=_Adam.starting_at(problem.clean),
+            w=_first_w(problem.clean),
+            adam=Adam.like(problem.clean),
             constant=torch.ones_like(infinite),
             lower_bound=torch.zeros_like(infinite),
             upper_bound=infinite,
@@ -87,7 +68,7 @@ class CarliniWagner(Search[CarliniState]):
         age = index % round_length
         if index and not age:
             self._next_round(state, problem.clean)
-        squashed = state.adam.w.tanh()
+        squashed = state.w.tanh()
         point = (squashed + 1) / 2
         value = problem.gradient(point, index)
         change = point - problem.clean
@@ -100,7 +81,7 @@ class CarliniWagner(Search[CarliniState]):
 
         # Of |change|^2 + c max(-margin, -kappa), by the chain rule through tanh.
         gradient = (2 * change - per_image(state.constant * ~fooled) * value.gradient) * (1 - squashed.square()) / 2
-        state.adam.descend(gradient, self.learning_rate * (1 - age / round_length), age + 1)
+        state.w.addcdiv_(*state.adam.update(gradient, age + 1), value=-self.learning_rate * (1 - age / round_length))
         return state
 
     @staticmethod
@@ -109,5 +90,11 @@ class CarliniWagner(Search[CarliniState]):
         lower = state.lower_bound = state.lower_bound.where(state.succeeded, state.constant)
         between = torch.where(lower > 0, (lower * upper).sqrt(), upper / 10)
         state.constant = between.where(upper.isfinite(), state.constant * 10)
-        state.adam = _Adam.starting_at(clean)
+        state.w = _first_w(clean)
+        state.adam = Adam.like(clean)
         state.succeeded.zero_()
+
+
+def _first_w(clean: Tensor) -> Tensor:
+    """Pure black and white start half a level inside the range, where tanh still has a gradient."""
+    return (2 * clean - 1).clamp(-0.996, 0.996).atanh()

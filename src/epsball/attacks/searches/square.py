@@ -10,6 +10,7 @@ from epsball.attacks.driver import Search, SearchState
 from epsball.attacks.problem import Problem
 from epsball.core.batch import overwrite, put, reads_at_once, rows_where, select
 from epsball.core.grammar import within
+from epsball.core.threats import Norm, Threat
 
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 """The steps after which the square's area is halved."""
@@ -33,6 +34,9 @@ class Square(Search[SquareState]):
     """The paper's p: the share of the image that the first squares cover."""
 
     needs = "scores"
+
+    def fits(self, threat: Threat) -> bool:
+        return threat.takes_small_steps or isinstance(threat, Norm)
 
     def steps_within(self, evaluations: int) -> int:
         return evaluations - 1

@@ -4,19 +4,24 @@ from pathlib import Path
 from typing import Any
 
 from epsball.core.grammar import FILE_PART, Amount, configured, from_file, parse_amount, spelled, terms
-from epsball.core.threats.l0 import L0
+from epsball.core.threats.l0 import L0, Pixels
+from epsball.core.threats.l1 import L1
 from epsball.core.threats.l2 import L2
 from epsball.core.threats.linf import Linf
+from epsball.core.threats.norm import Norm
 from epsball.core.threats.threat import LEVELS, Threat, from_levels, to_levels
 from epsball.runtime.messages import option, require, unknown
 
 __all__ = [
     "L0",
+    "L1",
     "L2",
     "LEVELS",
     "THREATS",
     "Amount",
     "Linf",
+    "Norm",
+    "Pixels",
     "Threat",
     "from_levels",
     "parse_amount",
@@ -24,7 +29,7 @@ __all__ = [
     "to_levels",
 ]
 
-THREATS: dict[str, type[Threat]] = {"linf": Linf, "l2": L2, "l0": L0}
+THREATS: dict[str, type[Threat]] = {"linf": Linf, "l2": L2, "l1": L1, "l0": L0, "pixels": Pixels}
 
 
 def parse_threat(
@@ -38,7 +43,8 @@ def parse_threat(
         name, options = terms(spelled(norm), "mine.py:Border(width=2)")[0]
         kind = from_file(name, home, _as_threat)
     else:
-        name = "l" + str(norm).lower().replace("-", "").replace("_", "").strip().removeprefix("l")
+        name = str(norm).lower().replace("-", "").replace("_", "").strip()
+        name = name if name in THREATS else f"l{name}"
         if name not in THREATS:
             raise unknown("norm", norm, THREATS)
         kind = THREATS[name]

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from epsball.core.batch import normalised, norms, per_image, square_window
 from epsball.core.rng import Rng
-from epsball.core.threats.threat import Proposal, Threat
+from epsball.core.threats.norm import Norm, time_moving
+from epsball.core.threats.threat import Proposal
 from epsball.runtime.messages import require
 
 _LONGEST = 10_000
@@ -17,7 +18,7 @@ _LONGEST = 10_000
 
 
 @dataclass(frozen=True)
-class L2(Threat):
+class L2(Norm):
     """The change has a Euclidean length of at most eps."""
 
     rounding_slack = 0.0
@@ -30,6 +31,17 @@ class L2(Threat):
 
     def shorten(self, change: Tensor) -> Tensor:
         return change.mul_(per_image((self.eps / norms(change, 2).clamp_min(1e-20)).clamp_max(1)))
+
+    def project_to(self, images: Tensor, clean: Tensor, radii: Tensor) -> Tensor:
+        change = images.clamp(0, 1) - clean
+        return clean.addcmul(change, per_image((radii / norms(change, 2).clamp_min(1e-20)).clamp_max(1))).clamp_(0, 1)
+
+    def proximal(self, change: Tensor, strength: Tensor) -> Tensor:
+        return change * per_image((1 - strength / norms(change, 2).clamp_min(1e-20)).clamp_min(0))
+
+    def _shortest_step(self, gradient: Tensor, room: Tensor, gain: Tensor) -> Tensor:
+        """Each value moves at a speed in proportion to its gradient."""
+        return time_moving(gradient.square(), room / gradient.abs().clamp_min(1e-20), gain).mul_(gradient)
 
     def tolerance(self, images: Tensor) -> float:
         """A sum of many equal squares drifts in fp32, by 0.01% at 224 x 224 pixels."""

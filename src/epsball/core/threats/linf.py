@@ -5,14 +5,15 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from epsball.core.batch import norms, rows_where
+from epsball.core.batch import norms, per_image, rows_where
 from epsball.core.rng import Rng
-from epsball.core.threats.threat import LEVELS, Proposal, Threat, random_square, to_levels
+from epsball.core.threats.norm import Norm, shrunk, time_moving
+from epsball.core.threats.threat import LEVELS, Proposal, random_square, to_levels
 from epsball.runtime.messages import require
 
 
 @dataclass(frozen=True)
-class Linf(Threat):
+class Linf(Norm):
     """No value changes by more than eps."""
 
     steps_by_sign = True
@@ -25,6 +26,17 @@ class Linf(Threat):
 
     def shorten(self, change: Tensor) -> Tensor:
         return change.clamp_(-self.eps, self.eps)
+
+    def project_to(self, images: Tensor, clean: Tensor, radii: Tensor) -> Tensor:
+        return (images - clean).clamp_(per_image(-radii), per_image(radii)).add_(clean).clamp_(0, 1)
+
+    def proximal(self, change: Tensor, strength: Tensor) -> Tensor:
+        """By Moreau's decomposition, what is left after a projection onto the L1 ball."""
+        return change - shrunk(change, change.abs(), strength)
+
+    def _shortest_step(self, gradient: Tensor, room: Tensor, gain: Tensor) -> Tensor:
+        """All values move at the same speed."""
+        return time_moving(gradient.abs(), room, gain).mul_(gradient.sign())
 
     def direction(self, gradient: Tensor) -> Tensor:
         return gradient.sign()

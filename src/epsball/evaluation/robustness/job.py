@@ -11,7 +11,6 @@ from torch import Tensor
 
 from epsball.attacks.attack import Attack
 from epsball.attacks.searches.function import Function
-from epsball.core.hashing import digest
 from epsball.core.losses import Goal
 from epsball.core.threats import Threat
 from epsball.data.dataset import Dataset
@@ -19,7 +18,7 @@ from epsball.evaluation.fitting import Fitter
 from epsball.evaluation.gallery import Illustrator
 from epsball.evaluation.predictions import Predictions
 from epsball.evaluation.robustness.state import EvaluationState, Stage
-from epsball.evaluation.robustness.suites import SUITES
+from epsball.evaluation.robustness.suites import suite_for
 from epsball.evaluation.robustness.summary import per_image_rows, robust_rates, summarise
 from epsball.evaluation.runner import Runner
 from epsball.evaluation.samples import Samples
@@ -64,11 +63,10 @@ class Robustness:
     ) -> "Robustness":
         require(bool(threats), "Give at least one eps.")
         rising = sorted(set(threats), key=lambda threat: threat.eps)
-        require(rising[0].takes_small_steps, f"evaluate has no suite for {rising[0].norm}. Use attack, as with jsma.")
-        samples = Samples.of(data, model, settings.device, settings.batch_size).remembering()
-        runner = Runner(samples, settings, shards, inspect=True)
-        (clean,) = runner.classify_clean([samples.classifier])
-        samples.check_accuracy(model.name, clean.most == samples.labels_or(clean.most), settings)
+        suite_for(suite, rising[0])
+        runner = Runner.inspecting(model, data, settings, shards)
+        samples = runner.samples
+        clean = runner.checked_clean()
         for attack in attacks:  # a mistake should not wait for the suite
             attacker = runner.attacker(samples.classifier, attack, rising[-1], white_box=True)
             if isinstance(attack.search, Function) and len(samples):
@@ -85,18 +83,10 @@ class Robustness:
     def labels(self) -> Tensor:
         return self.samples.labels_or(self.clean.most)
 
-    @property
-    def inputs(self) -> str:
-        """A hash of the pixels and labels."""
-        return digest(self.runner.hashes, self.samples.labels)
-
-    def behaviours(self) -> list[str]:
-        return [self.runner.cache.identity(self.samples.classifier).behaviour(with_gradient=True)]
-
     def run(self, keep: Keep | None = None) -> tuple[pd.DataFrame, dict[str, Any]]:
         """Budgets are tried in rising order on the survivors, so accuracy cannot rise with eps."""
         state = EvaluationState(self.runner, self.clean, self.labels, partial(self._found, keep), keep is not None)
-        suite = SUITES[self.suite]
+        suite = suite_for(self.suite, self.threats[0])
         curve = []
         for threat in self.threats:
             if threat.eps > 0 and state.robust.any():
@@ -105,6 +95,7 @@ class Robustness:
             curve.append({"eps": threat.eps, "eps_label": threat.label, **robust_rates(state.robust)})
         largest = self.threats[-1]
         about = provenance(largest, self.runner.settings, suite.fast_model(state, largest))
+        about |= self.runner.describe_inputs()
         return per_image_rows(state), summarise(state) | {"suite": self.suite, "curve": curve, **about}
 
     def _run_users_attacks(self, state: EvaluationState, threat: Threat) -> None:

@@ -10,10 +10,9 @@ from epsball.attacks.catalogue import parse_attack
 from epsball.attacks.driver import EarlyStop
 from epsball.core.batch import rows_where
 from epsball.core.threats import Threat
-from epsball.evaluation.robustness.pairs import Pairs
 from epsball.evaluation.robustness.stages import Effort
 from epsball.evaluation.robustness.state import EvaluationState
-from epsball.runtime.messages import warn
+from epsball.runtime.messages import note, warn
 
 SAMPLE = math.ceil(math.log(0.05) / math.log(0.96))
 """74: if Square would break 4% of the survivors, a sample this large holds one of them 19 times in 20."""
@@ -26,11 +25,18 @@ _MASKED_SHARE = 0.05
 _FEWEST_MASKED = 3
 
 
-def probe_without_gradients(state: EvaluationState, threat: Threat, closest: Pairs, effort: Effort) -> None:
-    """Runs Square on a sample of the survivors and, if it breaks any, on all that are up to twice as far from it."""
+def probe_without_gradients(
+    state: EvaluationState, threat: Threat, gaps: Tensor, shares: Tensor, effort: Effort
+) -> None:
+    """Runs Square on a sample of the survivors and, if it breaks any, on all that are up to twice as far from it.
+
+    `gaps` are what the gradients have left of each margin, and `shares` rank the images by how close they came.
+    """
+    if state.classifier.capabilities.random:
+        note("Square is left out, since on a random model it keeps whichever square drew the luckiest noise.")
+        return
     square = parse_attack("square")
     exact = state.fast_model(threat, "fp32")
-    gaps, shares = closest.gaps[:, 0], closest.shares[:, 0]
 
     def break_some(positions: Tensor) -> Tensor:
         """Returns the shares that the gradients had left of those that it broke."""

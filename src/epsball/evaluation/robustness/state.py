@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from epsball.attacks.attack import Attack
-from epsball.attacks.attacker import Attacker, full_pool_size, precision_for
+from epsball.attacks.attacker import Attacker, full_pool_size
 from epsball.attacks.driver import EarlyStop
 from epsball.core.batch import chunks, rows_where, select
 from epsball.core.losses import NO_ANSWER, Goal
@@ -69,8 +69,7 @@ class EvaluationState:
 
     def fast_model(self, threat: Threat, precision: str | None = None) -> FastModel:
         """In the job's own precision, unless another is named."""
-        precision = precision or precision_for(self.runner.settings.precision, threat, self.classifier.example)
-        return self.runner.fast_model(self.classifier, precision, True)
+        return self.runner.fast_model(self.classifier, precision or self.runner.precision(threat), True)
 
     def rivals_for(self, model: FastModel) -> tuple[Tensor, Tensor]:
         """Each image's rival classes and their clean gaps, from the scores behind the output if that hides them."""

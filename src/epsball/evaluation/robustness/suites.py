@@ -4,15 +4,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import torch
+
 from epsball.attacks.catalogue import parse_attack
-from epsball.core.threats import Threat
+from epsball.core.threats import Norm, Threat
 from epsball.evaluation.predictions import RIVALS
 from epsball.evaluation.robustness.probe import probe_without_gradients, warn_if_black_box_won
+from epsball.evaluation.robustness.sparse import sparse_stages
 from epsball.evaluation.robustness.stages import FAST, THOROUGH, Effort, gradient_stages
 from epsball.evaluation.robustness.state import EvaluationState
 from epsball.models.fast.gradients import in_words
 from epsball.models.fast.model import FastModel
-from epsball.runtime.messages import note, warn
+from epsball.runtime.messages import note, require, warn
 
 
 @dataclass(frozen=True)
@@ -32,21 +35,27 @@ class Suite:
 
 def _adaptive(state: EvaluationState, model: FastModel, threat: Threat, effort: Effort) -> None:
     closest = gradient_stages(state, model, threat, effort)
-    if (other := model.second_opinion) is not None:
-        kind = "own" if model.repair else "repaired"
-        note(f"{model.name} was also attacked with its {kind} gradients{_findings(other)}.")
-        stage = state.begin(f"APGD-CE on the {kind} gradients", threat)
+    if (other := _second_opinion(model)) is not None:
+        stage = state.begin(f"APGD-CE on the {'own' if model.repair else 'repaired'} gradients", threat)
         state.attack(parse_attack("apgd(steps=20)"), other)
         if stage.found or effort is THOROUGH:
             gradient_stages(state, other, threat, effort)
-    if model.capabilities.random:
-        note("Square is left out, since on a random model it keeps whichever square drew the luckiest noise.")
-    else:
-        probe_without_gradients(state, threat, closest, effort)
+    probe_without_gradients(state, threat, closest.gaps[:, 0], closest.shares[:, 0], effort)
 
 
-def _findings(model: FastModel) -> str:
-    return f", for which {in_words(model.repair)}" if model.repair else ""
+def _sparse(state: EvaluationState, model: FastModel, threat: Threat, effort: Effort) -> None:
+    excess = sparse_stages(state, model, threat, effort)
+    if (other := _second_opinion(model)) is not None:
+        excess = excess.minimum(sparse_stages(state, other, threat, effort))
+    probe_without_gradients(state, threat, torch.zeros_like(excess), excess, effort)
+
+
+def _second_opinion(model: FastModel) -> FastModel | None:
+    """The model with its other gradients, if it has two kinds. The report then says that they were used."""
+    if (other := model.second_opinion) is not None:
+        which = f"repaired gradients, for which {in_words(other.repair)}" if other.repair else "own gradients"
+        note(f"{model.name} was also attacked with its {which}.")
+    return other
 
 
 def _autoattack(state: EvaluationState, model: FastModel, threat: Threat) -> None:
@@ -69,7 +78,7 @@ def _black_box(state: EvaluationState, model: FastModel, threat: Threat) -> None
         f"{model.name} gives no gradients, so only attacks on its scores were run. They are weaker, so its true "
         "robust accuracy may be much lower. If you can, evaluate a differentiable version."
     )
-    _in_turn(state, state.fast_model(threat, "fp32"), threat, "Square", "NES")
+    _in_turn(state, state.fast_model(threat, "fp32"), threat, "Square", *(["NES"] if threat.takes_small_steps else []))
 
 
 def _in_turn(state: EvaluationState, model: FastModel, threat: Threat, *names: str) -> int:
@@ -90,3 +99,15 @@ SUITES = {
     "thorough": Suite(partial(_adaptive, effort=THOROUGH)),
     "autoattack": Suite(_autoattack, "fp32"),
 }
+_SPARSE_SUITES = {
+    "fast": Suite(partial(_sparse, effort=FAST), "fp32"),
+    "thorough": Suite(partial(_sparse, effort=THOROUGH), "fp32"),
+}
+
+
+def suite_for(name: str, threat: Threat) -> Suite:
+    if threat.takes_small_steps:
+        return SUITES[name]
+    require(isinstance(threat, Norm), f"evaluate has no suite for {threat.norm}. Use attack, with a search that fits.")
+    require(name in _SPARSE_SUITES, f"The {name} suite is for linf and l2. Under {threat.norm}, use fast or thorough.")
+    return _SPARSE_SUITES[name]

@@ -1,4 +1,4 @@
-"""An evaluation's figures, and the reasons not to take them at face value."""
+"""An evaluation's figures."""
 
 from dataclasses import asdict
 from typing import Any
@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from epsball.core.batch import rows_where
-from epsball.core.stats import chance_of_at_least, share, wilson
+from epsball.core.stats import share, wilson
+from epsball.evaluation.doubts import doubts
 from epsball.evaluation.predictions import warn_of_no_answer
 from epsball.evaluation.robustness.state import UNBROKEN, EvaluationState
 from epsball.runtime.messages import some_of, warn
 
-_LEAST_KAPPA = 0.1
 _MOST_FLAT = 0.05
 """The share of the robust images that may have had no gradient, before the figure is only a weak bound."""
 
@@ -30,7 +30,7 @@ def summarise(state: EvaluationState) -> dict[str, Any]:
         "clean_interval": wilson(int(is_right.sum()), len(samples)),
         **robust_rates(state.robust),
         "no_answer": int(state.unanswered.sum()),
-        "doubts": _doubts(state),
+        "doubts": doubts(state.clean.most, samples.labels, state.is_weak_bound),
         "classes": [_class_rates(state, label) for label in state.labels.unique().tolist()],
         "stages": [asdict(stage) for stage in state.stages if stage.queries or stage.found or stage.alone is not None],
     }
@@ -79,27 +79,3 @@ def _warn_of_flat_gradients(state: EvaluationState) -> None:
             f"The gradient stayed zero for {len(flat)} images counted as robust, such as "
             f"{some_of(state.runner.samples.names(flat), 2)}. Only attacks without gradients could test them."
         )
-
-
-def _doubts(state: EvaluationState) -> list[str]:
-    """Why the robust accuracy does not show that the model is robust."""
-    doubts = []
-    if state.runner.samples.labels is None:
-        doubts.append("There were no true labels, so the figure is only agreement with clean predictions.")
-    elif _ignores_the_image(state.clean.most, state.labels):
-        doubts.append("The model is right no more often than if it gave the same answers without seeing the images.")
-    if state.is_weak_bound:
-        doubts.append("The model's gradients are missing or misleading, so the figure is only a weak upper bound.")
-    return doubts
-
-
-def _ignores_the_image(predicted: Tensor, labels: Tensor) -> bool:
-    """By Cohen's kappa. On unbalanced data, always giving the commonest class is accurate and perfectly robust."""
-    classes, counts = labels.unique(return_counts=True)
-    if len(classes) < 2:
-        return False
-    right = int((predicted == labels).sum())
-    times_answered = torch.stack([(predicted == label).sum() for label in classes])
-    by_chance = int(times_answered @ counts) / len(labels) ** 2
-    kappa = (right / len(labels) - by_chance) / (1 - by_chance)
-    return kappa < _LEAST_KAPPA and chance_of_at_least(right, len(labels), by_chance) > 0.01

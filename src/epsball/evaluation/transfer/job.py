@@ -17,20 +17,21 @@ from epsball.core.batch import evenly_spread, rows_where, select
 from epsball.core.hashing import digest
 from epsball.core.losses import Goal
 from epsball.core.threats import Threat
-from epsball.data.dataset import Dataset, whole_numbers
+from epsball.data.dataset import Dataset
+from epsball.evaluation.aims import NO_AIM, aims_of
 from epsball.evaluation.fitting import Fitter
 from epsball.evaluation.gallery import Illustrator
 from epsball.evaluation.predictions import Predictions
 from epsball.evaluation.runner import AttackRun, BatchResult, Runner, shared_map
 from epsball.evaluation.samples import Samples
 from epsball.evaluation.settings import Settings, provenance
-from epsball.evaluation.transfer.rates import CELL, NO_AIM, cell_rates, paired_differences, warn_of_gaps
+from epsball.evaluation.transfer.rates import CELL, cell_rates, paired_differences, warn_of_gaps
 from epsball.models.classifier import Classifier
 from epsball.models.diagnostics import diagnose, require_same_classes
 from epsball.models.model import Model
 from epsball.results.outputs import Example
 from epsball.results.shards import ShardStore
-from epsball.runtime.messages import option, require, some_of, unknown
+from epsball.runtime.messages import option, require, some_of
 from epsball.runtime.progress import Advance, bar
 
 _SHOWN_IMAGES = 4
@@ -116,7 +117,7 @@ class Transfer:
         fit = Fitter(samples, labels, plan.heads, runner.cache, runner.hashes)
         source_attacks = []
         for (source, asked), attacker in zip(pairs, attackers, strict=True):
-            goal = Goal(labels, _aims(plan.aim, samples, clean[source]))
+            goal = Goal(labels, aims_of(plan.aim, samples, clean[source]))
             fitted = fit(attacker, goal.targets)
             run = AttackRun(fitted, runner.cache.table_for("adversarial", fitted))
             source_attacks.append(_SourceAttack(source, asked, run, goal))
@@ -242,22 +243,6 @@ def _diagnose_all(models: Sequence[Model], first: Classifier, settings: Settings
             )
     require_same_classes(list(classifiers.values()), "Transfer")
     return classifiers
-
-
-def _aims(aim: Any, samples: Samples, clean: Predictions) -> Tensor | None:
-    """The class that each image is to be taken for."""
-    if aim is None:
-        return None
-    if isinstance(aim, str):
-        if aim not in ("least-likely", "table"):
-            raise unknown("aim", aim, ["least-likely", "table", "a class number"])
-        return samples.table_targets() if aim == "table" else clean.least
-    given = [aim] * len(samples) if isinstance(aim, int) else aim
-    aims = torch.tensor(whole_numbers(given, len(samples), "targets"), dtype=torch.long)
-    classes = samples.classifier.classes
-    outside = rows_where((aims < 0) | (aims >= classes))
-    require(len(outside) == 0, f"The targets of images {some_of(samples.names(outside))} are not 0 to {classes - 1}.")
-    return aims
 
 
 def _is_part_of(target: Model, source: Model) -> bool:

@@ -6,11 +6,11 @@ import pandas as pd
 
 from epsball.core.losses import NO_ANSWER
 from epsball.core.stats import mcnemar, paired_interval, share, wilson
+from epsball.evaluation.aims import NO_AIM
 from epsball.evaluation.predictions import warn_of_no_answer
 from epsball.runtime.messages import some_of, warn
 
 CELL = ["source", "attack", "target"]
-NO_AIM = -1
 
 
 def cell_rates(rows: pd.DataFrame) -> dict[str, Any]:

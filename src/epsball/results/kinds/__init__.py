@@ -10,6 +10,8 @@ KINDS = {
     "attack": "attack:AttackReport",
     "transfer": "transfer:TransferReport",
     "evaluate": "evaluate:EvaluationReport",
+    "distance": "distance:DistanceReport",
+    "compare": "compare:ComparisonReport",
     "train": "train:TrainingReport",
     "generate": "generate:GenerationReport",
     "heads": "base:Report",

@@ -22,6 +22,7 @@ def write_report(folder: Path) -> Path:
         lstrip_blocks=True,
     )
     templates.filters.update(percent=layout.percent, span=layout.span, points=layout.points, heat=pictures.heat)
+    templates.filters.update(amount=layout.amount, amount_span=layout.amount_span)
     templates.globals.update(report=report, run=report.summary, gallery=pictures.Gallery(folder / "gallery"))
     path = folder / "report.html"
     write_atomically(path, printable(templates.get_template(report.template).render()).encode())

@@ -33,10 +33,30 @@ def percent_plot(metric: str, title: str, *x_labels: str) -> "Figure":
     return figure
 
 
-def band(axes: "Axes", places: Sequence[float], intervals: Sequence[Sequence[float]], colour: Any) -> None:
+def band(
+    axes: "Axes", places: Sequence[float], intervals: Sequence[Sequence[float]], colour: Any, step: Any = None
+) -> None:
     """Shades the intervals of a line of rates."""
     lows, highs = 100 * np.transpose(intervals)
-    axes.fill_between(places, lows, highs, color=colour, alpha=0.15, linewidth=0)
+    axes.fill_between(places, lows, highs, color=colour, alpha=0.15, linewidth=0, step=step)
+
+
+def accuracy_curves(curves: dict[str, list[dict[str, Any]]], metric: str, title: str, norm: str, steps: bool) -> str:
+    """Each with its band. With `steps` they are known at every budget, and otherwise only at their points."""
+    scale = 255 if norm == "linf" else 1
+    figure = percent_plot(metric, title, f"eps ({norm}{', in 255ths' if scale > 1 else ''})")
+    (axes,) = figure.axes
+    for index, (name, points) in enumerate(curves.items()):
+        budgets = [scale * point["eps"] for point in points]
+        colour = f"C{index}" if index else BLUE
+        band(axes, budgets, [point["interval"] for point in points], colour, "post" if steps else None)
+        style: dict[str, Any] = {"drawstyle": "steps-post"} if steps else {"marker": "o"}
+        rates = [100 * point["robust_accuracy"] for point in points]
+        axes.plot(budgets, rates, color=colour, label=plain(name), clip_on=False, **style)
+    axes.set_xlim(left=0)
+    if len(curves) > 1:
+        legend_below(figure)
+    return embedded(figure)
 
 
 def plain(text: str, most: int = 60) -> str:

@@ -189,5 +189,18 @@ def with_interval(rate: float | None, interval: Sequence[float]) -> str:
     return percent(rate) if rate is None else f"{percent(rate)} ({span(interval)})"
 
 
+def amount(distance: float | None, norm: str) -> str:
+    """A distance or a budget. Under linf it is in levels, and None is one at which nothing was found."""
+    if distance is None:
+        return "unbounded"
+    in_levels = norm == "linf" and distance != 0
+    digits = float(f"{distance * 255 if in_levels else distance:.3g}")
+    return f"{digits:g}/255" if in_levels else f"{digits:g}"
+
+
+def amount_span(interval: Sequence[float | None], norm: str) -> str:
+    return f"{amount(interval[0], norm)} to {amount(interval[1], norm)}"
+
+
 def points(difference: float) -> str:
     return f"{100 * difference:+.1f}"

@@ -1,0 +1,1 @@
+"""Setting results against each other, image by image."""

@@ -1,0 +1,1 @@
+"""How far each image is from a mistake."""
