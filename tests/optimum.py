@@ -2,11 +2,11 @@
 
 import numpy as np
 import torch
-from scipy.optimize import brentq, linprog
+from scipy.optimize import Bounds, LinearConstraint, brentq, linprog, minimize
 
 
 def smallest_changes(model, images, labels, norm, targets=None):
-    """With `targets` under linf or l1, the target has to overtake every class. Otherwise one class has to."""
+    """One class has to overtake the label, or with `targets`, the target every class. Counts take no targets."""
     weights = torch.autograd.functional.jacobian(model, images[:1])[0].flatten(1).double().numpy()
     with torch.no_grad():
         logits = model(images).double().numpy()
@@ -35,6 +35,17 @@ def _solve(image, slopes, gaps, norm):
         bounds = [*zip(-values, 1 - values, strict=True), (0, 1)]
         solution = linprog(np.eye(count + 1)[-1], rows, np.append(-gaps, np.zeros(2 * count)), bounds=bounds)
         return solution.fun if solution.success else np.inf
+    if norm == "l2" and len(gaps) > 1:
+        solution = minimize(
+            lambda change: (change @ change, 2 * change),
+            np.zeros(count),
+            jac=True,
+            method="SLSQP",
+            bounds=Bounds(-values, 1 - values),
+            constraints=LinearConstraint(slopes, gaps),
+            tol=1e-10,
+        )
+        return np.sqrt(solution.fun)
     (slope,), (gap,) = slopes, gaps
     most = slope * ((slope > 0) - values)
     if most.sum() <= gap:

@@ -67,7 +67,7 @@ BASES = {
     "nearest": Base(
         "The smallest change that we can find, in any norm",
         Attack(nearest.NearestBoundary()),
-        ("smooth(width=1.2)", "margin"),
+        ("smooth(width=1.2,until=0.5)", "margin"),
         "smooth",
     ),
     "deepfool": Base(

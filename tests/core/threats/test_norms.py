@@ -36,7 +36,7 @@ def test_a_pixel_counts_once_for_all_its_channels():
     assert (Pixels(1).shorten(images - CLEAN) != 0).flatten(1).sum(1).tolist() == [3] * 4
 
 
-@pytest.mark.parametrize("norm", THREATS)
+@pytest.mark.parametrize("norm", ["linf", "l2", "l1"])
 def test_the_proximal_point_beats_its_neighbours(norm):
     ball, change, strength = THREATS[norm](1), (FAR - CLEAN).double(), torch.tensor([0.1, 0.3, 0.6, 1.0]).double()
 

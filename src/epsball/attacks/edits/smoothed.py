@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
@@ -41,13 +41,17 @@ class SmoothedGradients(Edit):
 
     width: float = within("(0, inf)", 0.55)
     """That share at the start, over the root of how far the budget lets a value move. It falls quadratically to 0."""
+    until: float = within("(0, 1]", 1.0)
+    """The share of the search after which it has reached 0. Later passes are the model's own, and quicker."""
     spread: float = within("[1, inf)", 1.0)
     """Each attempt draws a factor from 1 / spread to spread for each image, and another for each of its layers."""
     pooling: float = within("[0, inf)", 1.0)
     """The temperature of max pooling, as a multiple of an activation's. With 0 it keeps its own derivative."""
 
     def applied(self, surrogate: FastModel, at: Pass) -> AbstractContextManager[object]:
-        width = self.width * (1 - at.progress) ** 2
+        if at.progress > self.until:
+            return nullcontext()
+        width = self.width * (1 - at.progress / self.until) ** 2
         share: Tensor | float = max(width * math.sqrt(at.radius), _NARROWEST)
         if at.radii is not None:
             share = (width * at.radii.sqrt()).clamp_min(_NARROWEST)
@@ -73,7 +77,7 @@ class _Smoothing(Interceptor):
                 slope = (values * temperature.reciprocal_()).clamp_min_(_LOWEST_LOGIT).sigmoid_()
             else:
                 slope = _secant(activation, values, temperature)
-            return WithBackward.apply(args[0], activation, torch.mul, slope)
+            return WithBackward.apply(args[0], activation, _through, slope)
         if func is F.max_pool2d and self.pooling and _is_smoothable(args) and (window := plain_window(*args, **kwargs)):
             return SoftPooling.apply(args[0], window, 1 / (self.pooling * self._temperature(args[0].detach())))
         return func(*args, **kwargs)
@@ -85,6 +89,11 @@ class _Smoothing(Interceptor):
             rows, remainder = divmod(len(values), len(share))
             share = share.mean() if remainder else share.repeat_interleave(rows).view_as(size)
         return size.mul_(share).clamp_min_(torch.finfo(size.dtype).tiny ** 0.5)
+
+
+def _through(gradient: Tensor, slope: Tensor) -> Tensor:
+    """A ReLU that is off stops a NaN, such as that of a root at 0, and so must its stand-in."""
+    return (gradient * slope).nan_to_num_(0, 0, 0)
 
 
 def _is_smoothable(args: tuple[Any, ...]) -> bool:

@@ -36,10 +36,6 @@ class L0(Norm):
         change = images.clamp(0, 1) - clean
         return self.only_best(change, change.square(), radii).add_(clean).clamp_(0, 1)
 
-    def proximal(self, change: Tensor, strength: Tensor) -> Tensor:
-        values = self.grouped(change)
-        return (values * (values.square().sum(1, keepdim=True) >= 2 * strength[:, None, None])).view(change.shape)
-
     def only_best(self, change: Tensor, worth: Tensor, counts: Tensor) -> Tensor:
         """The change at each image's `counts` places whose values are worth most, and zero elsewhere."""
         totals = self.grouped(worth).sum(1)

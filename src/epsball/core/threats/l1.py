@@ -31,12 +31,9 @@ class L1(Norm):
         change = images - clean
         return shrunk(change, room_along(change, clean), radii).add_(clean).clamp_(0, 1)
 
-    def step_like(self, change: Tensor, gradient: Tensor) -> Tensor:
+    def step_like(self, change: Tensor, gradient: Tensor, mean_square: Tensor) -> Tensor:
         """All values move, and the projection then picks the few that stay."""
         return normalised(gradient, torch.inf).mul_(per_image(2 * norms(change, torch.inf)))
-
-    def proximal(self, change: Tensor, strength: Tensor) -> Tensor:
-        return (change.abs() - per_image(strength)).relu_().copysign_(change)
 
     def _shortest_step(self, gradient: Tensor, room: Tensor, gain: Tensor) -> Tensor:
         """The steepest values go to the edge of the range, one after another."""

@@ -30,6 +30,10 @@ class Linf(Norm):
     def project_to(self, images: Tensor, clean: Tensor, radii: Tensor) -> Tensor:
         return (images - clean).clamp_(per_image(-radii), per_image(radii)).add_(clean).clamp_(0, 1)
 
+    def step_like(self, change: Tensor, gradient: Tensor, mean_square: Tensor) -> Tensor:
+        """A soft sign, so that a value whose gradient keeps turning can settle inside the ball."""
+        return (gradient / mean_square.sqrt().add_(1e-20)).mul_(per_image(self.length(change)))
+
     def proximal(self, change: Tensor, strength: Tensor) -> Tensor:
         """By Moreau's decomposition, what is left after a projection onto the L1 ball."""
         return change - shrunk(change, change.abs(), strength)

@@ -22,10 +22,6 @@ class Norm(Threat):
     """Whether distances are whole numbers."""
 
     @abstractmethod
-    def proximal(self, change: Tensor, strength: Tensor) -> Tensor:
-        """The x that minimises |x - change|² / 2 plus each image's `strength` times the length of x."""
-
-    @abstractmethod
     def project_to(self, images: Tensor, clean: Tensor, radii: Tensor) -> Tensor:
         """The images, moved into [0, 1] and to within each one's radius."""
 
@@ -40,9 +36,16 @@ class Norm(Threat):
         wanted = (gain.abs() / scale).clamp_max(gradient.shape[1:].numel())
         return self._shortest_step(gradient, room_along(gradient, images), wanted)
 
-    def step_like(self, change: Tensor, gradient: Tensor) -> Tensor:
-        """A step along the gradient that is long enough to turn the change right round."""
+    def step_like(self, change: Tensor, gradient: Tensor, mean_square: Tensor) -> Tensor:
+        """A step along a running mean of gradients that is long enough to turn the change right round."""
         return self.direction(gradient) * per_image(self.length(change))
+
+    def proximal(self, change: Tensor, strength: Tensor) -> Tensor:
+        """The x that minimises |x - change|² / 2 plus each image's `strength` times the length of x.
+
+        The default is L1's. It also stands in for counts, whose own leaves a search stuck with its first values.
+        """
+        return (change.abs() - per_image(strength)).relu_().copysign_(change)
 
     def length(self, change: Tensor) -> Tensor:
         return self.distance(change, change.new_zeros(()))

@@ -15,7 +15,7 @@ from epsball.core.threats import Norm
 from epsball.evaluation.runner import AttackRun, Runner
 from epsball.runtime.progress import Advance, ignore
 
-_PROBE = "square(steps=125)"
+_PROBE = "square(steps=50)"
 _MOST_PROBED = 16
 _DESCENT = "square(steps=1000)"
 _RUNG = 0.85

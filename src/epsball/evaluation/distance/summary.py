@@ -69,7 +69,7 @@ def curve(distances: Distances, budgets: Sequence[float]) -> list[dict[str, Any]
 
 def steps_of(distances: Distances) -> list[float]:
     """The budgets at which accuracy falls, or an even sample of them."""
-    steps = np.unique(np.append(distances[np.isfinite(distances)], 0))
+    steps = np.unique(np.concatenate([[0.0], distances[np.isfinite(distances)]]))
     chosen = np.linspace(0, len(steps) - 1, min(len(steps), _CURVE_POINTS)).round().astype(int)
     return [float(step) for step in steps[chosen]]
 

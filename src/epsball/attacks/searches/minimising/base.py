@@ -15,9 +15,9 @@ from epsball.core.threats import Norm, Threat
 from epsball.models.scores import magnitude
 from epsball.runtime.progress import Advance
 
-_CLEAR_LEAD = 2e-5
-"""The margin that counts as fooled, as a share of the largest clean logit. It is twice what the verifier asks."""
-_GROWTHS = (1, 1.001, 1.01, 1.03, 1.1, 1.3, 2)
+_CLEAR_LEAD = 1.2e-5
+"""The margin that counts as fooled, as a share of the largest clean logit. The verifier asks a little less."""
+_GROWTHS = (1, 1.0001, 1.001, 1.01, 1.03, 1.1, 1.3, 2)
 """Multiples of a change to try, where the user's model does not confirm it: as when that model is random."""
 
 

@@ -42,8 +42,8 @@ class NearestBoundary(BoundaryWalk):
         race = _Race(problem, self)
         race.walk(race.is_promising, partial(BoundaryWalk, max(self.steps // 10, 1)))
         advance(0.3 * len(problem.clean))
-        finalists = race.nearest(_FINALISTS, slack=1.3) & race.is_open(reach=2)
-        race.walk(finalists, partial(BoundaryWalk, max(self.steps * 2 // 5, 1)))
+        finalists = race.nearest(_FINALISTS, slack=1.15) & race.is_open(reach=2)
+        race.walk(finalists, partial(BoundaryWalk, max(self.steps // 4, 1)))
         advance(0.3 * len(problem.clean))
 
         race.aims_at_any_class = problem.goal.targets is None

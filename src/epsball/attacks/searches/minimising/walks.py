@@ -14,6 +14,9 @@ _LEAST_GROWTH, _MOST_GROWTH = 0.7, 1.5
 """Of the radius, in one step."""
 _OVERSHOOT = 0.02
 """It keeps the long early steps on the adversarial side, where they count."""
+_AIM = 1.2
+"""The margin that a walk heads for, as a multiple of the least that counts."""
+_MOMENTUM, _SQUARE_MEMORY = 0.5, 0.9
 _FOCUS = 0.3
 _BLIND_START = 0.01
 
@@ -26,14 +29,21 @@ def linearised_start(problem: Problem, least_margin: Tensor) -> Tensor:
     """The nearest adversarial point if the model is linear. Where its gradient is zero, a little noise."""
     clean = problem.clean
     value = problem.gradient(clean, "first")
-    change = norm_of(problem).shortest_step(clean, value.gradient, (1.5 * least_margin - 1.0002 * value.loss).relu())
+    change = norm_of(problem).shortest_step(clean, value.gradient, (_AIM * least_margin - 1.0002 * value.loss).relu())
     is_flat = per_image(change.flatten(1).abs().amax(1) == 0)
     noise = problem.rng.at("start").signs(*clean.shape[1:]).to(clean.dtype)
     return change.addcmul_(noise, is_flat, value=_BLIND_START).add_(clean).clamp_(0, 1)
 
 
+@dataclass
+class WalkState(Nearest):
+    mean: Tensor
+    square: Tensor
+    """Running means of the normalised gradient and its square. On a ridge, single gradients point to either side."""
+
+
 @dataclass(frozen=True)
-class BoundaryWalk(Minimising[Nearest]):
+class BoundaryWalk(Minimising[WalkState]):
     """Projected ascent in a ball whose radius follows the boundary by Newton's method.
 
     Steps are shares of the change itself, so no scale needs tuning. Where distances are counts, it walks in the L1
@@ -43,14 +53,14 @@ class BoundaryWalk(Minimising[Nearest]):
     steps: int = 100
     start: Nearest | None = field(default=None, metadata={"described": False})
 
-    def init(self, problem: Problem) -> Nearest:
-        if self.start is not None:
-            return self.start
-        state = Nearest.at(problem.clean, problem, clean_scores(problem))
-        state.point = linearised_start(problem, state.least_margin)
-        return state
+    def init(self, problem: Problem) -> WalkState:
+        start = self.start
+        if start is None:
+            start = Nearest.at(problem.clean, problem, clean_scores(problem))
+            start.point = linearised_start(problem, start.least_margin)
+        return WalkState(**vars(start), mean=torch.zeros_like(start.point), square=torch.zeros_like(start.point))
 
-    def step(self, state: Nearest, problem: Problem, index: int) -> Nearest:
+    def step(self, state: WalkState, problem: Problem, index: int) -> WalkState:
         value, _ = state.visit(problem, index)
         progress = (index + 1) / self.steps
         heat = cosine(1, 0.01, progress) ** 2
@@ -60,11 +70,13 @@ class BoundaryWalk(Minimising[Nearest]):
 
         change = state.point - problem.clean
         gain_by_doubling = dot(value.gradient, change).clamp_min(1e-20)
-        growth = 1 + (1.5 * state.least_margin - value.margin) / gain_by_doubling
+        growth = 1 + (_AIM * state.least_margin - value.margin) / gain_by_doubling
         growth = growth.clamp(_LEAST_GROWTH, _MOST_GROWTH) + _OVERSHOOT * heat
-        moved = (
-            ball.step_like(change, value.gradient).mul_(heat).addcmul_(change, per_image(growth.clamp_min(1) * focus))
-        )
+        gradient = normalised(value.gradient, 2)
+        state.mean.lerp_(gradient, 1 - _MOMENTUM if index else 1)
+        state.square.lerp_(gradient.square_(), 1 - _SQUARE_MEMORY if index else 1)
+        step = ball.step_like(change, state.mean, state.square).mul_(heat)
+        moved = step.addcmul_(change, per_image(growth.clamp_min(1) * focus))
         state.point = ball.project_to(moved.add_(problem.clean), problem.clean, ball.length(change) * growth)
         return state
 
