@@ -36,6 +36,12 @@ BASE_CASES |= {
 BASE_CASES |= {
     "cw": {"attack": "cw", "norm": "l2", "eps": 1.5, "steps": 120},
     "jsma": {"attack": "jsma", "norm": "l0", "eps": 12},
+    "ddn": {"attack": "ddn", "norm": "l2", "eps": 1.5, "steps": 30},
+    "apgd-l1": {"attack": "apgd-l1", "norm": "l1", "eps": 12, "steps": 20},
+    "sigma-zero": {"attack": "sigma-zero", "norm": "l0", "eps": 30, "steps": 60},
+    "sparse-rs": {"attack": "sparse-rs", "norm": "l0", "eps": 12, "steps": 300},
+    **{name: {"attack": name, "steps": 30} for name in ("nearest", "deepfool", "fmn")},
+    "pdpgd": {"attack": "pdpgd", "steps": 200},
     "uap": {"attack": "uap", "steps": 20},
     "restarts": {"attack": "pgd(restarts=3)"},
 }
@@ -62,12 +68,13 @@ def attack(model, images, labels, case, **options):
 
 
 def few_steps(case):
-    """cw returns the clean images until it has fooled the model."""
-    return {"cw": 10, "nes": 1}.get(case["attack"], 3)
+    """A search for the smallest change returns the clean images until it has fooled the model."""
+    minimising = dict.fromkeys(("cw", "ddn", "fmn", "nearest"), 10)
+    return {**minimising, "pdpgd": 150, "sigma-zero": 30, "nes": 1}.get(case["attack"], 3)
 
 
 def lengths(change, norm):
-    return change.flatten(1).norm({"linf": torch.inf, "l2": 2, "l0": 0}[norm], dim=1)
+    return change.flatten(1).norm({"linf": torch.inf, "l2": 2, "l1": 1, "l0": 0}[norm], dim=1)
 
 
 def keeps_the_contract(case):

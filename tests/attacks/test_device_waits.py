@@ -11,7 +11,8 @@ import epsball as eb
 from epsball.attacks import driver, problem
 from epsball.attacks.attacker import Attacker
 from epsball.attacks.modifiers import MODIFIERS
-from epsball.attacks.searches import fab, square
+from epsball.attacks.searches import square
+from epsball.core.threats import norm as geometry
 from epsball.core.threats import parse_threat
 from epsball.models.diagnostics import diagnose
 from epsball.models.fast.tuning import tune
@@ -64,7 +65,7 @@ def test_looking_only_now_and_then_finds_the_same_images(name, monkeypatch):
     model = toys.cnn().double()
     images = toys.pictures(16).double()
     expected = eb.attack(model, images, None, name, eps=0.012)
-    for module in (driver, fab, problem, square):
+    for module in (driver, geometry, problem, square):
         monkeypatch.setattr(module, "reads_at_once", lambda values: False)
     result = eb.attack(model, images, None, name, eps=0.012)
     assert 0 < expected.success.sum() < 16

@@ -25,7 +25,8 @@ class L1(Norm):
         return shrunk(change, change.abs(), change.new_full((len(change),), self.eps))
 
     def project(self, images: Tensor, clean: Tensor) -> Tensor:
-        return self.project_to(images, clean, clean.new_full((len(clean),), self.eps))
+        """It stays a little inside, since many roundings add up in the distance."""
+        return self.project_to(images, clean, clean.new_full((len(clean),), self.eps * (1 - 1e-5)))
 
     def project_to(self, images: Tensor, clean: Tensor, radii: Tensor) -> Tensor:
         change = images - clean

@@ -62,7 +62,9 @@ class ComparisonReport(Report):
     def fate(self, breaks_at: float | None) -> str:
         if breaks_at is None:
             return "not broken"
-        return f"broken at {amount(breaks_at, self.summary['norm'])}" if breaks_at else "needs no change"
+        if breaks_at == 0:
+            return "at its target when clean" if self.summary["targeted"] else "wrong when clean"
+        return f"broken at {amount(breaks_at, self.summary['norm'])}"
 
     def accuracy_curves(self) -> str:
         runs = self.summary["runs"]
