@@ -297,7 +297,7 @@ def test_an_edit_to_epsballs_own_code_gives_fresh_work(tmp_path):
 
     assert run() == 0
     for path in package.rglob("*.py"):
-        path.write_text(path.read_text("utf-8").replace("gradient.sign()", "-gradient.sign()"), "utf-8")
+        path.write_text(path.read_text("utf-8").replace("return gradient.sign()", "return -gradient.sign()"), "utf-8")
     assert run() > 0.5
 
 

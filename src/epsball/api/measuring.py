@@ -44,6 +44,7 @@ def distance(
     from epsball.attacks.attack import describe
     from epsball.core.hashing import digest
     from epsball.core.threats import Norm, parse_threat
+    from epsball.evaluation.aims import parse_aim
     from epsball.evaluation.distance.job import Distance
     from epsball.evaluation.keeping import EvaluationImages
     from epsball.evaluation.runner import Runner
@@ -72,7 +73,7 @@ def distance(
             models=job.models, norm=threat.norm, attacks=[*map(describe, attacks)], seed=seed, precision=precision
         )
         runner = Runner.inspecting(loaded, data, job.settings, job.shards)
-        work = Distance.prepare(runner, threat, attacks, targets)
+        work = Distance.prepare(runner, threat, attacks, parse_aim(targets))
         job.begin(data=runner.inputs, aims=digest(work.goal.targets), computation=job.folder and runner.behaviours())
 
         home = getattr(images, "device", "cpu")

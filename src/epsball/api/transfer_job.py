@@ -15,7 +15,7 @@ from epsball.attacks.edits.heads import Heads
 from epsball.core.stats import share, wilson
 from epsball.core.threats import Amount, parse_amount
 from epsball.data.dataset import Dataset
-from epsball.evaluation.aims import NO_AIM
+from epsball.evaluation.aims import NO_AIM, parse_aim
 from epsball.evaluation.keeping import AdversarialImages
 from epsball.evaluation.transfer.job import Transfer, TransferPlan
 from epsball.models.loading.load import load
@@ -54,7 +54,7 @@ def load_models(
 def begin(job: Job, data: Dataset, out: Folder, overwrite: bool, *, aim: Any, heads: Any, **fields: Any) -> Transfer:
     """Claims the folder, diagnoses the models and classifies the clean images. The `fields` are the plan's."""
     plan = TransferPlan(
-        aim=int(aim) if isinstance(aim, str) and aim.isdecimal() else aim,  # a command or a study gives it as text
+        aim=parse_aim(aim),
         heads=[one if isinstance(one, Heads) else Heads.load(one) for one in several(heads) if one is not None],
         illustrated=out is not None,
         **fields,

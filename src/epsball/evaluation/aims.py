@@ -15,6 +15,11 @@ NO_AIM = -1
 """In a table, for an attack without a target."""
 
 
+def parse_aim(aim: Any) -> Any:
+    """A command or a study gives a class number as text."""
+    return int(aim) if isinstance(aim, str) and aim.isdecimal() else aim
+
+
 def aims_of(aim: Any, samples: Samples, clean: Predictions) -> Tensor | None:
     """The class that each image is to be taken for."""
     if aim is None:

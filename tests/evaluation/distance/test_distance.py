@@ -216,7 +216,7 @@ def test_the_command_writes_a_report_and_every_example(cli, tmp_path):
     page = (tmp_path / "out" / "report.html").read_text()
     assert all(words in page for words in ("Median distance", "By class", "most fragile images", "Perturbation"))
     assert "Median distance" in cli(*arguments)[1]
-    assert "differs in: norm" in cli(*arguments, "--norm", "l2")[2]
+    assert "differs in: norm" in cli(*("l2" if one == "l1" else one for one in arguments))[2]
     assert "differs in: aims" in cli(*arguments, "--aim", 1)[2]
 
 
