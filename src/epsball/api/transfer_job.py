@@ -15,7 +15,7 @@ from epsball.attacks.edits.heads import Heads
 from epsball.core.stats import share, wilson
 from epsball.core.threats import Amount, parse_amount
 from epsball.data.dataset import Dataset
-from epsball.evaluation.aims import NO_AIM, parse_aim
+from epsball.evaluation.aims import is_reached, parse_aim
 from epsball.evaluation.keeping import AdversarialImages
 from epsball.evaluation.transfer.job import Transfer, TransferPlan
 from epsball.models.loading.load import load
@@ -86,8 +86,7 @@ def run_attack(job: Job, work: Transfer, data: Dataset, models: list[Model], kee
     kept = AdversarialImages(data, work.image_shape, job.folder, in_memory=keep_images)
     rows, summary = work.run(kept.add)
 
-    is_wrong = rows.prediction != rows.label
-    rows["success"] = is_wrong.where(rows.aim == NO_AIM, rows.prediction == rows.aim)
+    rows["success"] = is_reached(rows)
     if kept.file_names:
         rows["file"] = rows.id.map(kept.file_names)
     (cell,) = summary["cells"]

@@ -21,7 +21,7 @@ from epsball.runtime.distributed import process_group
 from epsball.runtime.messages import EpsballError, OutOfMemory, note, require, warn
 from epsball.runtime.progress import Advance, ignore
 
-_DECISIVE = 1e-5
+DECISIVE = 1e-5
 """The margin, as a share of the largest logit, that survives a change of batch size or fp32 kernel."""
 
 
@@ -160,7 +160,7 @@ class Attacker:
 def _is_decisive(scores: Tensor, goal: Goal) -> Tensor:
     margin = goal.margin(scores)
     is_tie = margin == 0  # as between whole or clipped scores, where the first class wins
-    return is_tie | (margin > _DECISIVE * magnitude(scores))
+    return is_tie | (margin > DECISIVE * magnitude(scores))
 
 
 def _shifted(early_stop: EarlyStop, first_place: int) -> EarlyStop:

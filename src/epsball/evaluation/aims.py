@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -13,6 +14,11 @@ from epsball.runtime.messages import require, some_of, unknown
 
 NO_AIM = -1
 """In a table, for an attack without a target."""
+
+
+def is_reached(rows: pd.DataFrame, column: str = "prediction") -> "pd.Series[bool]":
+    """Whether each row's answer is its aim, or if it has none, anything but its label."""
+    return (rows[column] != rows.label).where(rows.aim == NO_AIM, rows[column] == rows.aim).astype(bool)
 
 
 def parse_aim(aim: Any) -> Any:

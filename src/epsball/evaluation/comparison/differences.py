@@ -12,7 +12,7 @@ from epsball.evaluation.distance.summary import curve, finite, medians, round_bu
 from epsball.runtime.messages import warn
 
 _NOISE = 0.01
-"""Two searches on the same model differ by about this share of a distance, so less is not called worse."""
+"""A search is not exact, so a distance that falls by less than this share is not called worse."""
 
 
 def compared(runs: Sequence[Run]) -> tuple[pd.DataFrame, dict[str, Any]]:

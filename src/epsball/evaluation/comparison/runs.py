@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from epsball.evaluation.aims import NO_AIM
+from epsball.evaluation.aims import NO_AIM, is_reached
 from epsball.results.folder import read_summary
 from epsball.runtime.messages import EpsballError, first_line, require, some_of
 
@@ -83,16 +83,13 @@ def _read(name: str, folder: Path) -> Run:
 
 
 def _breaks_at(rows: pd.DataFrame, summary: dict[str, Any]) -> "pd.Series[float]":
-    def is_reached(predicted: "pd.Series[int]") -> "pd.Series[bool]":
-        return (predicted != rows.label).where(rows.aim == NO_AIM, predicted == rows.aim).astype(bool)
-
     if summary["kind"] == "distance":
         return rows.distance
     if summary["kind"] == "attack":
-        budgets = is_reached(rows.prediction).map({True: summary["eps"], False: math.inf})
+        budgets = is_reached(rows).map({True: summary["eps"], False: math.inf})
     else:
         budgets = rows.broken_at.fillna(math.inf)
-    return budgets.mask(is_reached(rows.clean_prediction), 0.0)
+    return budgets.mask(is_reached(rows, "clean_prediction"), 0.0)
 
 
 def _differences(first: Run, other: Run) -> Iterator[str]:

@@ -41,7 +41,7 @@ class Distance:
     norm: Norm
     """With a ball that holds every image."""
     attackers: list[Attacker]
-    """None if the model gives no gradients."""
+    """Empty if the model gives no gradients."""
     _most_fragile: list[tuple[float, int, Tensor]] = field(default_factory=list)
 
     @classmethod

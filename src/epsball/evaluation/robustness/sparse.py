@@ -30,9 +30,8 @@ def sparse_stages(state: EvaluationState, model: FastModel, threat: Threat, effo
     for name, attack in others.items():
         state.begin(name, threat)
         is_waiting = state.robust.clone()
-        chosen = (excess.masked_fill(~is_waiting, torch.inf).argsort(stable=True).argsort() < _NEAREST) | (
-            excess <= reach
-        )
+        ranks = excess.masked_fill(~is_waiting, torch.inf).argsort(stable=True).argsort()
+        chosen = (ranks < _NEAREST) | (excess <= reach)
         while len(wave := rows_where(chosen & is_waiting)):
             state.attack(parse_attack(attack), model, wave)
             is_waiting[wave] = False

@@ -6,7 +6,7 @@ import pandas as pd
 
 from epsball.core.losses import NO_ANSWER
 from epsball.core.stats import mcnemar, paired_interval, share, wilson
-from epsball.evaluation.aims import NO_AIM
+from epsball.evaluation.aims import NO_AIM, is_reached
 from epsball.evaluation.predictions import warn_of_no_answer
 from epsball.runtime.messages import some_of, warn
 
@@ -51,7 +51,7 @@ def baseline_of(attack: str, attacks: list[str]) -> str | None:
 def paired_differences(rows: pd.DataFrame) -> list[dict[str, Any]]:
     """Each attack against its baseline, on the same images."""
     right = rows[rows.clean_prediction == rows.label]
-    succeeded = (right.prediction != right.label).where(right.aim == NO_AIM, right.prediction == right.aim)
+    succeeded = is_reached(right)
     cells = {key: group.to_numpy() for key, group in succeeded.groupby([right[name] for name in CELL], sort=False)}
     attacks = {source: list(mine.attack.unique()) for source, mine in rows.groupby("source")}
     differences = []

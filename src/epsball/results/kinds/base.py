@@ -42,6 +42,12 @@ class Report:
             return stored
         return [f"There are no true labels. Each image's label is what {self.labeller()} predicts for it when clean."]
 
+    def accuracy_name(self) -> str:
+        """Without true labels, all that can be measured is whether the answers change."""
+        if self.summary.get("targeted"):
+            return "share not taken for the target"
+        return "accuracy" if self.summary["labelled"] else "agreement with clean predictions"
+
     def labeller(self) -> str:
         """The model whose answers stand in for missing labels."""
         return "the model"
@@ -94,10 +100,6 @@ class MeasuredReport(Report, ABC):
 
     def setting(self) -> str:
         return f"{in_words(self.conditions())}, {self.summary['images']} images"
-
-    def accuracy_name(self) -> str:
-        """Without true labels, all that can be measured is whether the answers change."""
-        return "accuracy" if self.summary["labelled"] else "agreement with clean predictions"
 
     def budget(self) -> dict[str, str]:
         """The conditions that name the threat model."""

@@ -12,11 +12,6 @@ class ComparisonReport(Report):
     def first(self) -> str:
         return str(self.summary["runs"][0]["name"])
 
-    def accuracy_name(self) -> str:
-        if self.summary["targeted"]:
-            return "share not taken for the target"
-        return "accuracy" if self.summary["labelled"] else "agreement with clean predictions"
-
     def setting(self) -> str:
         return f"{self.summary['images']} images, {self.summary['norm']}, {self.summary['method']}"
 

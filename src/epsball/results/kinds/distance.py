@@ -13,9 +13,6 @@ class DistanceReport(MeasuredReport):
     def conditions(self) -> dict[str, str]:
         return {"metric": self.accuracy_name(), "attack": self.summary["attack"], "norm": self.summary["norm"]}
 
-    def accuracy_name(self) -> str:
-        return "share not taken for the target" if self.summary["targeted"] else super().accuracy_name()
-
     def measurements(self) -> Iterator[Measurement]:
         run = self.summary
         yield self.clean_accuracy()

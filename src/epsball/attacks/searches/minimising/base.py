@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from epsball.attacks.attacker import DECISIVE
 from epsball.attacks.driver import EarlyStop, Outcome, Search, SearchState, Verifier, run
 from epsball.attacks.objective import ObjectiveValue
 from epsball.attacks.problem import Problem
@@ -15,7 +16,7 @@ from epsball.core.threats import Norm, Threat
 from epsball.models.scores import magnitude
 from epsball.runtime.progress import Advance
 
-_CLEAR_LEAD = 1.2e-5
+_CLEAR_LEAD = 1.2 * DECISIVE
 """The margin that counts as fooled, as a share of the largest clean logit. The verifier asks a little less."""
 _GROWTHS = (1, 1.0001, 1.001, 1.01, 1.03, 1.1, 1.3, 2)
 """Multiples of a change to try, where the user's model does not confirm it: as when that model is random."""
