@@ -1,7 +1,7 @@
 """What the minimising searches share: keeping the nearest adversarial point, and having it confirmed."""
 
 import math
-from abc import ABC
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -14,6 +14,7 @@ from epsball.attacks.problem import Problem
 from epsball.core.batch import norms, overwrite, per_image, rows_where
 from epsball.core.threats import Norm, Threat
 from epsball.models.scores import magnitude
+from epsball.runtime.messages import EpsballError
 from epsball.runtime.progress import Advance
 
 _CLEAR_LEAD = 1.2 * DECISIVE
@@ -98,6 +99,23 @@ class Minimising[S: Nearest](Search[S], ABC):
 
     def steps_within(self, evaluations: int) -> int:
         return evaluations - 1
+
+
+@dataclass(frozen=True)
+class InPhases(Minimising[Nearest], ABC):
+    """A minimising search that runs others, and takes no steps of its own."""
+
+    @abstractmethod
+    def minimise(self, problem: Problem, advance: Advance) -> Outcome: ...
+
+    def init(self, problem: Problem) -> Nearest:
+        raise NotImplementedError
+
+    def step(self, state: Nearest, problem: Problem, index: int) -> Nearest:
+        raise NotImplementedError
+
+    def steps_within(self, evaluations: int) -> int:
+        raise EpsballError("This search has no fixed cost per step. Limit its steps, not passes.")
 
 
 def norm_of(problem: Problem) -> Norm:

@@ -10,54 +10,81 @@ from torch import Tensor
 
 from epsball.attacks.attacker import full_pool_size
 from epsball.attacks.driver import Outcome, run
+from epsball.attacks.edits.smoothed import SmoothedGradients
+from epsball.attacks.objective import Objective
 from epsball.attacks.problem import Problem
-from epsball.attacks.searches.minimising.base import Minimising, Nearest, clean_scores, norm_of
+from epsball.attacks.searches.minimising.base import InPhases, Minimising, Nearest, clean_scores, norm_of
+from epsball.attacks.searches.minimising.dive import Dive
 from epsball.attacks.searches.minimising.walks import BoundaryWalk, SwapWalk, linearised_start
 from epsball.core.batch import rows_where
-from epsball.core.losses import Goal, rivals
-from epsball.runtime.messages import EpsballError
+from epsball.core.losses import CrossEntropy, Goal, rivals
+from epsball.core.threats import Norm
 from epsball.runtime.progress import Advance
 
 _LINEARISED, _WALKED, _FINALISTS = 24, 9, 3
 """How many classes reach each stage, at most."""
 _ALWAYS_WALKED = 2
+_CLOSE = 1.15
+"""A class stays in the race within this many times the least distance."""
 _MOST_ROUNDS = 3
 _CONVERGED = 0.005
 """The share of its distance that an image must lose in a round, to get another."""
 _BOLDNESS = (0.5, 1.5, 0.25)
 """For each round of swaps."""
+_MASKED = 1.5
+"""A linear model that puts the boundary this many times too far shows a gradient that is masked near the image."""
+_MOST_DIVES, _MOST_FAILED_DIVES = 12, 4
+_DIVE_SMOOTHING = SmoothedGradients(width=0.35, spread=3)
 
 
 @dataclass(frozen=True)
-class NearestBoundary(BoundaryWalk):
+class NearestBoundary(InPhases):
     """Ranks the classes by a linear model, then by short walks along their boundaries, and refines the nearest.
 
-    It is our own. `steps` is the length of a round of refinement, and the earlier stages are shares of that.
+    It is our own. `steps` is the length of a round of refinement, and the other stages are shares of that.
     """
 
-    def steps_within(self, evaluations: int) -> int:
-        raise EpsballError("nearest has no fixed cost per step. Limit its steps, not passes.")
+    steps: int = 100
 
     def minimise(self, problem: Problem, advance: Advance) -> Outcome:
+        norm = norm_of(problem)
         race = _Race(problem, self)
         race.walk(race.is_promising, partial(BoundaryWalk, max(self.steps // 10, 1)))
         advance(0.3 * len(problem.clean))
-        finalists = race.nearest(_FINALISTS, slack=1.15) & race.is_open(reach=2)
+        finalists = race.nearest(_FINALISTS, _CLOSE) & race.is_open(reach=2)
         race.walk(finalists, partial(BoundaryWalk, max(self.steps // 4, 1)))
         advance(0.3 * len(problem.clean))
 
-        race.aims_at_any_class = problem.goal.targets is None
-        is_count = norm_of(problem).is_count
-        is_improving = torch.ones_like(race.least, dtype=torch.bool)
+        is_masked = race.is_masked() & norm.takes_small_steps
+        self._refine(race, norm, only_once=is_masked)
+        self._dive(race, problem.objective, is_masked)
+        advance(0.4 * len(problem.clean))
+        return race.outcome()
+
+    def _refine(self, race: "_Race", norm: Norm, only_once: Tensor) -> None:
+        is_improving = torch.ones_like(only_once)
         for number in range(_MOST_ROUNDS):
             before = race.least
             # Nothing is nearer than one value.
-            chosen = race.nearest(1) & is_improving & race.is_open(reach=1.3) & (before > int(is_count))
-            walk = partial(SwapWalk, boldness=_BOLDNESS[number]) if is_count else BoundaryWalk
-            race.walk(chosen, partial(walk, self.steps))
-            is_improving &= ~(race.least > before * (1 - _CONVERGED)) | (is_count and number == 0)
-        advance(0.4 * len(problem.clean))
-        return race.outcome()
+            chosen = race.nearest(1) & is_improving & race.is_open(reach=1.3) & (before > int(norm.is_count))
+            walk = partial(SwapWalk, boldness=_BOLDNESS[number]) if norm.is_count else BoundaryWalk
+            race.walk(chosen, partial(walk, self.steps), is_aimed=False)
+            is_improving &= ~(race.least > before * (1 - _CONVERGED)) | (norm.is_count and number == 0)
+            is_improving &= ~only_once
+
+    def _dive(self, race: "_Race", objective: Objective, chosen: Tensor) -> None:
+        """In turn towards any class, the nearest and the next."""
+        objective = replace(objective, edits=(_DIVE_SMOOTHING,))
+        failures = torch.where(chosen, 0, _MOST_FAILED_DIVES)
+        for number in range(_MOST_DIVES):
+            before, turn = race.least, number % 3
+            pairs = race.nearest(2) & ~race.nearest(1) if turn == 2 else race.nearest(1)
+            pairs &= (failures < _MOST_FAILED_DIVES) & race.is_open(reach=1.3) & before.isfinite()
+            race.restart_at_nearest(pairs)
+            is_aimed = turn > 0
+            dive_objective = objective if is_aimed else replace(objective, loss=CrossEntropy())
+            race.walk(pairs, partial(Dive, max(self.steps // 3, 1)), is_aimed, dive_objective)
+            failures = (failures + 1).masked_fill(race.least < before, 0)
 
 
 class _Race:
@@ -67,7 +94,6 @@ class _Race:
         self._problem = problem
         self._search = search
         self._walks = 0
-        self.aims_at_any_class = False
         self._scores = clean_scores(problem)
         goal = problem.goal
         self._rivals = rivals(self._scores, goal.labels, _LINEARISED).T if goal.targets is None else goal.targets[None]
@@ -96,11 +122,20 @@ class _Race:
     def least(self) -> Tensor:
         return self.distances.amin(0)
 
-    def nearest(self, count: int, slack: float = 1) -> Tensor:
+    def nearest(self, count: int, slack: float = torch.inf) -> Tensor:
         """Marks each image's nearest classes, if they are within `slack` times the least distance."""
         by_estimate = self._estimates.argsort(dim=0, stable=True)  # which decides between equal distances
         order = by_estimate.gather(0, self.distances.gather(0, by_estimate).argsort(dim=0, stable=True))
         return (order.argsort(0) < count) & (self.distances <= slack * self.least)
+
+    def is_masked(self) -> Tensor:
+        return self._estimates.amin(0) > _MASKED * self.least
+
+    def restart_at_nearest(self, chosen: Tensor) -> None:
+        """Gives these pairs their image's nearest answer, whichever class that is of."""
+        ranks, rows = chosen.nonzero().T
+        nearest = self.outcome()
+        self._points[ranks, rows], self.distances[ranks, rows] = nearest.images[rows], -nearest.closest[rows]
 
     def is_open(self, reach: float) -> Tensor:
         """If only the budget matters, the images that are outside it, and within `reach` times as far."""
@@ -110,8 +145,14 @@ class _Race:
         farthest = reach * (eps + 2 * norm_of(self._problem).is_count)
         return (self.least > eps) & ((self.least <= farthest) | self.least.isinf())
 
-    def walk(self, chosen: Tensor, walk: Callable[..., Minimising[Any]]) -> None:
-        """From where each chosen pair has got to."""
+    def walk(
+        self,
+        chosen: Tensor,
+        walk: Callable[..., Minimising[Any]],
+        is_aimed: bool = True,
+        objective: Objective | None = None,
+    ) -> None:
+        """From where each chosen pair has got to: towards its own class if `is_aimed`, or else the problem's goal."""
         self._walks += 1
         whole = self._problem
         for pairs in chosen.nonzero().split(full_pool_size(whole.fast_model.classifier)) if chosen.any() else ():
@@ -119,10 +160,10 @@ class _Race:
             part = whole.take(rows)
             part = Problem.fresh(
                 whole.fast_model,
-                whole.objective,
+                objective or whole.objective,
                 whole.threat,
                 part.clean,
-                part.goal if self.aims_at_any_class else self._goal(rows, self._rivals[ranks, rows]),
+                self._goal(rows, self._rivals[ranks, rows]) if is_aimed else part.goal,
                 part.rng.of_copy(ranks).at("walk", self._walks),
             )
             start = Nearest.at(self._points[ranks, rows], part, self._scores[rows])

@@ -1,12 +1,12 @@
 """Two ways of moving along the decision boundary towards the clean image. Both are our own."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from epsball.attacks.problem import Problem
-from epsball.attacks.searches.minimising.base import Minimising, Nearest, clean_scores, cosine, dot, norm_of
+from epsball.attacks.searches.minimising.base import Minimising, Nearest, cosine, dot, norm_of
 from epsball.core.batch import normalised, per_image
 from epsball.core.threats import L0, L1
 
@@ -50,14 +50,10 @@ class BoundaryWalk(Minimising[WalkState]):
     ball, and lets large changes grow at the cost of small ones.
     """
 
-    steps: int = 100
-    start: Nearest | None = field(default=None, metadata={"described": False})
+    start: Nearest
 
     def init(self, problem: Problem) -> WalkState:
         start = self.start
-        if start is None:
-            start = Nearest.at(problem.clean, problem, clean_scores(problem))
-            start.point = linearised_start(problem, start.least_margin)
         return WalkState(**vars(start), mean=torch.zeros_like(start.point), square=torch.zeros_like(start.point))
 
     def step(self, state: WalkState, problem: Problem, index: int) -> WalkState:
