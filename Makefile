@@ -23,5 +23,5 @@ test: .venv/installed-dev
 
 .venv/installed-dev: .venv/installed
 	$(BIN)/pip install --quiet --editable ".[dev]"
-	$(BIN)/pip install --quiet --no-deps --ignore-requires-python torchattacks torchattack
+	$(BIN)/pip install --quiet --no-deps --ignore-requires-python torchattacks torchattack robustbench
 	touch $@

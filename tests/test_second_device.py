@@ -39,7 +39,12 @@ def test_the_device_is_as_strict_as_a_gpu():
 @pytest.mark.parametrize(
     ("name", "norm"),
     [
-        (name, {"cw": "l2", "ddn": "l2", "apgd-l1": "l1", "jsma": "l0", "sigma-zero": "l0"}.get(name, "linf"))
+        (
+            name,
+            {"cw": "l2", "ddn": "l2", "cgba": "l2", "apgd-l1": "l1", "jsma": "l0", "sigma-zero": "l0"}.get(
+                name, "linf"
+            ),
+        )
         for name in SEARCHES
     ]
     + [(name, "l2") for name in ("pgd", "apgd", "fab", "square")]

@@ -41,6 +41,8 @@ BASE_CASES |= {
     "sigma-zero": {"attack": "sigma-zero", "norm": "l0", "eps": 30, "steps": 60},
     "sparse-rs": {"attack": "sparse-rs", "norm": "l0", "eps": 12, "steps": 300},
     **{name: {"attack": name, "steps": 30} for name in ("nearest", "deepfool", "fmn")},
+    "cgba": {"attack": "cgba", "norm": "l2", "eps": 2.0, "steps": 300},
+    "rays": {"attack": "rays", "steps": 300},
     "pdpgd": {"attack": "pdpgd", "steps": 200},
     "uap": {"attack": "uap", "steps": 20},
     "restarts": {"attack": "pgd(restarts=3)"},
@@ -70,7 +72,7 @@ def attack(model, images, labels, case, **options):
 def few_steps(case):
     """A search for the smallest change returns the clean images until it has fooled the model."""
     minimising = dict.fromkeys(("cw", "ddn", "fmn", "nearest"), 10)
-    return {**minimising, "pdpgd": 150, "sigma-zero": 30, "nes": 1}.get(case["attack"], 3)
+    return {**minimising, "pdpgd": 150, "cgba": 100, "rays": 100, "sigma-zero": 30, "nes": 1}.get(case["attack"], 3)
 
 
 def lengths(change, norm):

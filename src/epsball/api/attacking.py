@@ -16,9 +16,10 @@ def attack(
     attack: Annotated["str | eb.Attack", Option(options.ATTACK_HELP)] = "auto",
     *,
     eps: options.Eps = None,
-    norm: options.Norm = "linf",
+    norm: options.ModelsNorm = None,
     steps: options.Steps = None,
     passes: options.Passes = None,
+    queries: options.Queries = None,
     step_size: options.StepSize = None,
     targets: options.Aim = None,
     heads: options.FittedHeads = None,
@@ -50,10 +51,10 @@ def attack(
         device=device,
         allow_low_accuracy=allow_low_accuracy,
     ) as job:
-        threat = parse_threat(eps, norm)
         attacks = transfer_job.parse_attacks([attack], steps=steps, passes=passes, step_size=step_size)
         data = eb.dataset(images, labels)
-        models = [jobs.model_for(data, model, device)]
+        models = [jobs.model_for(data, model, device, queries)]
+        threat = parse_threat(*jobs.threat_defaults(models[0], eps, norm))
         work = transfer_job.begin(
             job,
             data,

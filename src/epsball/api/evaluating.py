@@ -18,7 +18,7 @@ def evaluate(
         float | str | Sequence[float | str] | None,
         Option("The budget; under linf, 8/255 by default. Several give a curve.", many=True),
     ] = None,
-    norm: options.Norm = "linf",
+    norm: options.ModelsNorm = None,
     suite: Annotated[
         str,
         Option(
@@ -30,6 +30,7 @@ def evaluate(
         "str | eb.Attack | Callable[..., Any] | Sequence[str | eb.Attack | Callable[..., Any]]",
         Option(f"Attacks that join the suite's worst case. {options.ATTACK_HELP}", many=True, flag="attack"),
     ] = (),
+    queries: options.Queries = None,
     seed: options.Seed = 0,
     batch_size: options.BatchSize = None,
     precision: options.Precision = "auto",
@@ -61,15 +62,17 @@ def evaluate(
         device=device,
         allow_low_accuracy=allow_low_accuracy,
     ) as job:
-        threats = [parse_threat(budget, norm) for given in several(eps) for budget in _split_at_commas(given)]
         extra = [eb.parse_attack(one) for one in several(attacks)]
         data = eb.dataset(images, labels)
-        loaded = jobs.model_for(data, model, device)
+        loaded = jobs.model_for(data, model, device, queries)
+        eps, norm = jobs.threat_defaults(loaded, eps, norm)
+        threats = [parse_threat(budget, norm) for given in several(eps) for budget in _split_at_commas(given)]
 
         job.write_to(out, overwrite, data, [loaded])
         # Under a key of their own, the attacks would not tell this job from one whose folder lacks that key.
         whole_suite = [suite, *map(describe, extra)] if extra else suite
         job.identify(models=job.models, threats=repr(threats), suite=whole_suite, seed=seed, precision=precision)
+        job.identify(queries=queries)
         work = Robustness.prepare(
             loaded, data, threats, suite, job.settings, job.shards, illustrated=out is not None, attacks=extra
         )

@@ -11,9 +11,11 @@ from typing import Any
 
 import pandas as pd
 
+from epsball.core.threats import parse_threat
 from epsball.data.dataset import Dataset
 from epsball.data.loading import dataset
-from epsball.evaluation.normalisation import with_best_normalisation
+from epsball.evaluation.normalisation import mention_guess, with_best_normalisation
+from epsball.evaluation.queries import with_limit
 from epsball.evaluation.samples import Samples
 from epsball.evaluation.settings import Settings
 from epsball.models.loading.load import ModelLike, as_model
@@ -161,6 +163,20 @@ def running(kind: str, **options: Any) -> Iterator[Job]:
         ) from error
 
 
-def model_for(data: Dataset, model: ModelLike | Sequence[ModelLike], device: Device) -> Model:
+def model_for(
+    data: Dataset, model: ModelLike | Sequence[ModelLike], device: Device, queries: int | None = None
+) -> Model:
     """The model as a job on this data runs it."""
-    return with_best_normalisation(as_model(model), data, device)
+    loaded = as_model(model)
+    if queries is not None:
+        mention_guess(loaded)
+        loaded = with_limit(loaded, queries, data)
+    return with_best_normalisation(loaded, data, device)
+
+
+def threat_defaults(model: Model, eps: Any, norm: Any) -> tuple[Any, Any]:
+    """A benchmark's model brings the threat that it is listed under."""
+    listed = model.benchmark
+    if listed is not None and eps is None and (norm is None or parse_threat(1, norm).norm == listed.norm):
+        return listed.eps, listed.norm
+    return eps, norm or "linf"

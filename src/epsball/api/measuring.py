@@ -24,6 +24,7 @@ def distance(
         Option("A search for the smallest change, such as ddn or fmn. Each image gets the best.", many=True),
     ] = "nearest",
     targets: options.Aim = None,
+    queries: options.Queries = None,
     seed: options.Seed = 0,
     batch_size: options.BatchSize = None,
     precision: options.Precision = "auto",
@@ -47,6 +48,7 @@ def distance(
     from epsball.evaluation.aims import parse_aim
     from epsball.evaluation.distance.job import Distance
     from epsball.evaluation.keeping import EvaluationImages
+    from epsball.evaluation.queries import book_the_rest
     from epsball.evaluation.runner import Runner
 
     with jobs.running(
@@ -63,15 +65,16 @@ def distance(
         attacks = [eb.parse_attack(one) for one in several(attack)]
         require(bool(attacks), f"Give at least one {option('attack')}.")
         for one in attacks:
-            advice = "Use nearest, ddn, fmn, pdpgd, sigma-zero, deepfool, fab or cw."
+            advice = "Use nearest, ddn, fmn, pdpgd, sigma-zero, deepfool, fab, cw, cgba or rays."
             require(one.search.minimises_distance, f"{one.name} does not look for the smallest change. {advice}")
         data = eb.dataset(images, labels)
-        loaded = jobs.model_for(data, model, device)
+        loaded = jobs.model_for(data, model, device, queries)
 
         job.write_to(out, overwrite, data, [loaded])
         job.identify(
             models=job.models, norm=threat.norm, attacks=[*map(describe, attacks)], seed=seed, precision=precision
         )
+        job.identify(queries=queries)
         runner = Runner.inspecting(loaded, data, job.settings, job.shards)
         work = Distance.prepare(runner, threat, attacks, parse_aim(targets))
         job.begin(data=runner.inputs, aims=digest(work.goal.targets), computation=job.folder and runner.behaviours())
@@ -80,8 +83,10 @@ def distance(
         kept = EvaluationImages(runner.samples, work.goal.labels, home, job.folder, keep_images)
         rows, summary = work.run(kept.add)
         examples = kept.completed()
+        pictures = work.examples() if job.folder else []
+        book_the_rest(runner.samples.classifier, rows)
         return eb.Distances.of(
-            job.finish(summary, rows, work.examples() if job.folder else [], [loaded]),
+            job.finish(summary, rows, pictures, [loaded]),
             rows,
             images=examples,
             distances=torch.tensor(rows.distance.to_numpy(), device=home),

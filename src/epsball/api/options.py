@@ -16,7 +16,8 @@ ModelLike = str | PathLike[str] | Callable[[Any], Any]
 """What `load` takes."""
 
 MODEL_HELP = (
-    "A timm name, a Hub repository, torchvision:NAME, file.py:function, or a folder from train. "
+    "A timm name, a Hub repository, torchvision:NAME, robustbench:NAME, file.py:function, a folder from train, or an "
+    "ONNX, .pt2 or TorchScript file. "
     "A+B is an ensemble, and A+jpeg, A+bits and A+resize are defended."
 )
 ATTACK_HELP = "A base and modifiers, such as mim+se+ma. See `epsball list attacks`."
@@ -26,7 +27,12 @@ Model = Annotated[ModelLike, Option(MODEL_HELP)]
 Eps = Annotated[
     float | str | None, Option("The budget, in pixels from 0 to 1. Under linf: 8/255, or 16/255 for transfer.")
 ]
-Norm = Annotated["str | type[eb.Threat]", Option("linf, l2, l1, l0, pixels, or file.py:Name for a threat of your own.")]
+_NORMS = "linf, l2, l1, l0, pixels, or file.py:Name for a threat of your own."
+Norm = Annotated["str | type[eb.Threat]", Option(_NORMS)]
+ModelsNorm = Annotated["str | type[eb.Threat] | None", Option(f"{_NORMS} Default: linf, or a benchmark model's own.")]
+Queries = Annotated[
+    int | None, Option("Treat the model as a black box, and call it at most this often for each image.", ge=1)
+]
 Steps = Annotated[int | None, Option("Steps of each attack. Default: its own, 10 for bim and mim.", ge=1)]
 Passes = Annotated[int | None, Option("In place of steps: passes through a model for each image.", ge=1)]
 StepSize = Annotated[float | str | None, Option("Default: 2.5 eps / steps, and at least eps / 8.")]

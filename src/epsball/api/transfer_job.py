@@ -17,6 +17,7 @@ from epsball.core.threats import Amount, parse_amount
 from epsball.data.dataset import Dataset
 from epsball.evaluation.aims import is_reached, parse_aim
 from epsball.evaluation.keeping import AdversarialImages
+from epsball.evaluation.queries import book_the_rest
 from epsball.evaluation.transfer.job import Transfer, TransferPlan
 from epsball.models.loading.load import load
 from epsball.models.model import Model
@@ -70,6 +71,7 @@ def begin(job: Job, data: Dataset, out: Folder, overwrite: bool, *, aim: Any, he
         aim=plan.aim.tolist() if hasattr(plan.aim, "tolist") else plan.aim,
         heads=[repr(one) for one in plan.heads],
         only_correct=plan.only_correct,
+        queries=getattr(plan.sources[0].network, "limit", None),
         seed=job.settings.seed,
         precision=job.settings.precision,
     )
@@ -86,6 +88,7 @@ def run_attack(job: Job, work: Transfer, data: Dataset, models: list[Model], kee
     kept = AdversarialImages(data, work.image_shape, job.folder, in_memory=keep_images)
     rows, summary = work.run(kept.add)
 
+    book_the_rest(work.runner.samples.classifier, rows)
     rows["success"] = is_reached(rows)
     if kept.file_names:
         rows["file"] = rows.id.map(kept.file_names)

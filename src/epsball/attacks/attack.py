@@ -56,7 +56,8 @@ class Attack(Bounded):
             choices = " or ".join(option("norm", norm) for norm in self.search.norms)
             return f"{self.name} does not work under {threat.norm}." + (choices and f" It works with {choices}.")
         if self.search.needs_gradients and not fast_model.capabilities.offers("gradients"):
-            return f"{self.name} needs gradients, and {fast_model.name} gives none. Use square or nes."
+            others = f"square or nes for scores, cgba or rays for labels, or {option('gradients_from')}"
+            return f"{self.name} needs gradients, and {fast_model.name} gives none. Use {others}."
         return self.objective.obstacle(fast_model)
 
     def with_steps(self, steps: int | None, step_size: float | None, passes: int | None = None) -> "Attack":

@@ -23,6 +23,7 @@ from epsball.runtime.progress import Advance, ignore
 
 DECISIVE = 1e-5
 """The margin, as a share of the largest logit, that survives a change of batch size or fp32 kernel."""
+_METERED_POOL = 32
 
 
 @dataclass(frozen=True)
@@ -157,6 +158,11 @@ class Attacker:
         return is_decisive & problem.goal.is_reached_by(predictions(scores))
 
 
+def fools(scores: Tensor, goal: Goal) -> Tensor:
+    """Whether a verdict reaches the goal, by more than rounding could undo."""
+    return _is_decisive(scores, goal) & goal.is_reached_by(predictions(scores))
+
+
 def _is_decisive(scores: Tensor, goal: Goal) -> Tensor:
     margin = goal.margin(scores)
     is_tie = margin == 0  # as between whole or clipped scores, where the first class wins
@@ -169,6 +175,8 @@ def _shifted(early_stop: EarlyStop, first_place: int) -> EarlyStop:
 
 def full_pool_size(classifier: Classifier) -> int:
     """How many images a search works on at once: several of the model's batches, but few enough to stay in cache."""
+    if classifier.meter is not None:  # each pool is stored when it is finished, and calls may cost money
+        return _METERED_POOL
     values = 2**21 if classifier.device.type == "cpu" else 2**25
     return max(values // classifier.example.numel() // classifier.full_batch_size, 1) * classifier.full_batch_size
 

@@ -14,8 +14,10 @@ from epsball.attacks.modifiers import MODIFIERS
 from epsball.attacks.rules.momentum import Momentum
 from epsball.attacks.searches import anneal, apgd, apgd_l1, ascent, auto, cw, fab, jsma, nes, square, universal
 from epsball.attacks.searches.function import AttackFunction, Function
+from epsball.attacks.searches.labels import cgba, rays
 from epsball.attacks.searches.minimising import ddn, deepfool, fmn, nearest, pdpgd, sigma_zero
 from epsball.core.grammar import FILE_PART, configured, from_file, options_of, spelled, terms
+from epsball.core.threats import Threat
 from epsball.runtime.messages import require, unknown
 
 
@@ -81,6 +83,8 @@ BASES = {
         "The smallest change, by proximal steps (Matyasko and Chau, 2021)", Attack(pdpgd.Pdpgd()), ("margin",)
     ),
     "sigma-zero": Base("The fewest changed values (Cinà et al., 2025)", Attack(sigma_zero.SigmaZero()), ("margin",)),
+    "cgba": Base("The smallest L2 change, from labels alone (Reza et al., 2023)", Attack(cgba.Cgba())),
+    "rays": Base("The smallest L-inf change, from labels alone (Chen and Gu, 2020)", Attack(rays.Rays())),
     "sparse-rs": Base("square, by its name under l0 (Croce et al., 2022)", Attack(square.Square()), ("margin",)),
     "jsma": Base("Few changed values, under l0 (Papernot et al., 2016)", Attack(jsma.Jsma())),
     "uap": Base("One perturbation for all images (Moosavi-Dezfooli et al., 2017)", Attack(universal.Universal())),
@@ -119,6 +123,12 @@ def parse_attack(attack: str | Attack | AttackFunction, home: Path | None = None
         seen.add(name)
         built = built.including(configured(part, name, options), name)
     return replace(built, name="".join(attack.lower().split()))
+
+
+def label_attack(threat: Threat, within_budget: bool = False) -> Attack | None:
+    """The best attack that needs only labels, if there is one for this threat."""
+    attacks = (parse_attack(name).with_search(within_budget=within_budget) for name in ("cgba", "rays"))
+    return next((attack for attack in attacks if attack.search.fits(threat)), None)
 
 
 def without_files(attack: str) -> str:

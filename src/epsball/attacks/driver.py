@@ -30,6 +30,11 @@ EarlyStop = Callable[[int, Tensor, Tensor], Tensor | None]
 """Given the step, the running images' places in the pool and their best margins, says which ones to give up."""
 
 
+def unchecked(images: Tensor, problem: Problem) -> Tensor:
+    """A verifier that takes the search's word, and does not ask the model."""
+    return images.new_ones(len(images), dtype=torch.bool)
+
+
 @dataclass(frozen=True)
 class Outcome:
     images: Tensor

@@ -73,7 +73,7 @@ def attack(data: Data, loading: Loading, blocks: Blocks = "", as_json: Json = Fa
 def transfer(data: Data, loading: Loading, blocks: Blocks = "", as_json: Json = False, **options: Any) -> None:
     """Attack source models, and measure how often that fools target models.
 
-    --weights, --mean, --std, --size, --classes and --blocks describe the first source.
+    --weights, --mean, --std, --size, --classes, --blocks, --gradients-from and --trust describe the first source.
     """
     from epsball.api.transfer_job import with_paper_attacks
 

@@ -51,6 +51,11 @@ class Loading:
     std: Annotated[str | None, Option(help="The model's normalisation, such as 0.229,0.224,0.225.")] = None
     size: Annotated[str | None, Option(help="The model's input size, such as 224 or 128x192.")] = None
     classes: Annotated[Path | None, Option(help="A text file of the model's class names, in order, one a line.")] = None
+    gradients_from: Annotated[
+        list[str] | None,
+        Option(help="For a model without gradients: its float form, or a similar model. May be repeated."),
+    ] = None
+    trust: Annotated[bool, Option("--trust", help="Open a model file even if that could run code in it.")] = False
 
     def load(self, name: str, seed: int, blocks: str = "", pretrained: bool = True) -> "eb.Model":
         import torch
@@ -65,6 +70,8 @@ class Loading:
             size=self.size,
             class_names=None if self.classes is None else read_class_names(self.classes),
             blocks=blocks,
+            gradients_from=self.gradients_from or (),
+            trust=self.trust,
         )
 
 

@@ -48,7 +48,8 @@ class ResultCache:
         settings = (attacker.threat, attacker.seed, attacker.white_box, attacker.quantize, attacker.fast_model.dtype)
         # A repair is fitted to the model's examples.
         repairs = [one.repair and digest(one.classifier.examples) for one in attacker.fast_model.members]
-        return self.table(kind, classifier, self.identity(classifier).backward, repairs, attack, *settings)
+        helper = classifier.helper and self.identity(classifier.helper).behaviour(with_gradient=True)
+        return self.table(kind, classifier, self.identity(classifier).backward, repairs, helper, attack, *settings)
 
     def witness(self, classifier: Classifier, kind: str, images: Tensor, scores: Tensor | None = None) -> None:
         """Keeps a few of the first clean or adversarial images that the model has scored."""
@@ -64,13 +65,16 @@ class ResultCache:
         if self.shards.folder is None:
             return None
         name = classifier.model.name
-        if not self._is_identified(classifier):
+        is_identified = self._is_identified(classifier)
+        if not is_identified and classifier.meter is None:
             note(
                 f"{name} computes partly outside torch, where a change cannot be seen, so its results are not kept "
                 "for the next run. To keep them, load it with epsball.load(..., version=...)."
             )
             return None
         versions = [part.version for part in classifier.model.modules() if isinstance(part, Model)]
+        if not is_identified:  # paid-for answers serve the job that they were cut off from, and no later one
+            versions += [str(path.stat().st_mtime_ns) for path in self.shards.folder.parent.glob("summary.json")]
         graphs = [self.identity(one).forward.graph for one in (classifier, *classifier.members)]
         hashed = digest(self.identity(classifier).behaviour(), graphs, versions, classifier.capabilities.random)
         keys = (f"{hashed}-{generation}" for generation in count())

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 from epsball.core.stats import chance_of_at_least
+from epsball.models.classifier import Classifier
+from epsball.runtime.messages import option, warn
 
 _LEAST_KAPPA = 0.1
 
@@ -17,6 +19,20 @@ def doubts(predicted: Tensor, labels: Tensor | None, is_weak_bound: bool) -> lis
     if is_weak_bound:
         found.append("The model's gradients are missing or misleading, so the figure is only a weak upper bound.")
     return found
+
+
+def warn_of_black_box(classifier: Classifier, consequence: str) -> None:
+    name, answers = classifier.model.name, "scores" if classifier.output.has_scores else "labels"
+    why = f"{name} gives no gradients"
+    if classifier.meter is not None:
+        why = f"{name} was a black box with {classifier.meter.limit} queries for each image"
+    if classifier.helper is not None:
+        means = f"attacks on its {answers} were run, led by {classifier.helper.model.name}, which may be unlike it"
+        cure = ""
+    else:
+        means = f"only attacks on its {answers} were run"
+        cure = f" If you can, give its float form or a similar model as {option('gradients_from')}."
+    warn(f"{why}, so {means}. They are weaker than its own gradients, so {consequence}.{cure}")
 
 
 def _ignores_the_image(predicted: Tensor, labels: Tensor) -> bool:

@@ -47,6 +47,8 @@ class Illustrator:
         )
 
     def _cams(self, pair: Tensor, label: int) -> dict[str, Tensor]:
+        if self._classifier.meter is not None:
+            return {}
         try:
             maps = self._gradcam(
                 self._classifier.place(pair), torch.tensor([label, label], device=self._classifier.device)

@@ -42,6 +42,9 @@ _FEWEST_GAINS = 3
 
 def with_best_normalisation(model: Model, data: Dataset, device: Device) -> Model:
     """The model, with a guessed normalisation replaced by a usual one that clearly gets more of the data right."""
+    if model.helpers:
+        model = model.with_network(model.network)
+        model.helpers = tuple(with_best_normalisation(helper, data, device) for helper in model.helpers)
     if model.members:
         members = tuple(with_best_normalisation(member, data, device) for member in model.members)
         return model if members == model.members else model.with_network(Ensemble(members))
@@ -71,6 +74,7 @@ def mention_guess(model: Model) -> None:
 def _contest(model: Model, data: Dataset, device: Device) -> tuple[_Normalisation | None, str]:
     """The clear winner, if there is one, and what to tell the user."""
     bare = model.with_network(model.network)
+    bare.helpers = ()
     bare.defences = ()  # they only blur the difference, and a random one takes many passes
     rows, pixels = _sample(data, bare)
     guess = diagnose(bare, pixels, device)

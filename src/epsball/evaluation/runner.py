@@ -15,6 +15,7 @@ from torch import Tensor
 from epsball.attacks.attack import Attack
 from epsball.attacks.attacker import Attacker, pool_size, precision_for
 from epsball.attacks.driver import EarlyStop, Outcome
+from epsball.attacks.searches.minimising.base import Minimising
 from epsball.core.batch import rows_where, select
 from epsball.core.hashing import digest
 from epsball.core.losses import Goal
@@ -22,6 +23,7 @@ from epsball.core.threats import LEVELS, Threat
 from epsball.data.dataset import Dataset
 from epsball.evaluation.cache import ResultCache
 from epsball.evaluation.predictions import CachedPredictor, Predictions
+from epsball.evaluation.queries import book, keeping_answers, within_limit
 from epsball.evaluation.samples import Samples
 from epsball.evaluation.settings import Settings
 from epsball.models.classifier import Classifier
@@ -124,13 +126,20 @@ class Runner:
         return precision_for(self.settings.precision, threat, self.samples.classifier.example, needs_exact_scores)
 
     def attacker(
-        self, classifier: Classifier, attack: Attack, threat: Threat, *, white_box: bool, quantize: bool = False
+        self,
+        classifier: Classifier,
+        attack: Attack,
+        threat: Threat,
+        *,
+        white_box: bool,
+        quantize: bool = False,
+        runs: int = 1,
     ) -> Attacker:
-        """The attack as it runs on this model. Raises if it cannot."""
+        """The attack as it runs on this model. Raises if it cannot. Under a limit, `runs` share the queries."""
         search = attack.search
         precision = precision_for(self.settings.precision, threat, classifier.example, search.needs_exact_scores)
         fast_model = self.fast_model(classifier, precision, search.needs_gradients)
-        settled = attack.settled(fast_model, threat)
+        settled = within_limit(attack.settled(fast_model, threat), classifier, quantize, runs)
         attacker = Attacker(fast_model, settled, threat, self.settings.seed, white_box, quantize)
         attacker.check()
         return attacker
@@ -198,11 +207,15 @@ class Runner:
         goal = goal.to(clean.device)
         seed_models(attacker.seed + int(ids[0]), clean.device)
         started = time.perf_counter()
-        outcome = attacker(clean, goal, streams, advance, run.early_stop and run.early_stop(positions))
+        calls = classifier.meter.calls if classifier.meter else 0
+        with keeping_answers(classifier, self.cache):
+            outcome = attacker(clean, goal, streams, advance, run.early_stop and run.early_stop(positions))
         solved = outcome.solved
-        is_verified = attacker.white_box and attacker.attack.search.stops_early
+        search = attacker.attack.search
+        is_verified = isinstance(search, Minimising) or (attacker.white_box and search.stops_early)
         if run.kept != "all" and not is_verified and len(rest := rows_where(~solved)):
             solved[rest] = select(goal, rest).is_reached_by(classifier.predict(outcome.images[rest]))
+        book(classifier, outcome.count.queries, since=calls)
         columns = {
             "id": ids,
             "solved": solved,

@@ -13,8 +13,10 @@ from epsball.models.borrowing import BorrowedModel, Mode
 from epsball.models.capabilities import Capabilities
 from epsball.models.fast.packing import Packed
 from epsball.models.fast.trace import Anatomy
+from epsball.models.meter import Meter
 from epsball.models.model import Model
 from epsball.models.scores import OutputFormat
+from epsball.models.shipped.network import Shipped
 from epsball.runtime.devices import halved, unless_out_of_memory
 
 VOTES = 25
@@ -33,6 +35,8 @@ class Classifier:
     """As far as forward passes show them. Those of a `FastModel` also say whether there are gradients."""
     members: tuple["Classifier", ...]
     """Those of an ensemble, each with its own handling of probabilities and randomness."""
+    helper: "Classifier | None" = None
+    """The model's helpers, as one."""
     examples: Tensor
     """The one or two images that the model was diagnosed on."""
     example_logits: Tensor
@@ -55,6 +59,16 @@ class Classifier:
     @property
     def classes(self) -> int:
         return self.output.classes
+
+    @property
+    def has_guide(self) -> bool:
+        """Whether its gradients would come from another model."""
+        return self.helper is not None or isinstance(self.model.network, Shipped)
+
+    @property
+    def meter(self) -> Meter | None:
+        """In a job with a limit on its queries."""
+        return self.model.network if isinstance(self.model.network, Meter) else None
 
     @property
     def example(self) -> Tensor:

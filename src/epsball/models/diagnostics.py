@@ -16,7 +16,7 @@ from epsball.models.classifier import VOTES, Classifier
 from epsball.models.fast import onednn
 from epsball.models.fast.packing import Packed, packed_for
 from epsball.models.fast.trace import Anatomy, Trace
-from epsball.models.model import Model
+from epsball.models.model import Model, ensemble_of
 from epsball.models.scores import agree, output_format, two_sided
 from epsball.runtime.devices import Device, is_out_of_memory
 from epsball.runtime.messages import EpsballError, OutOfMemory, first_line, note, option, require, warn
@@ -41,6 +41,8 @@ def diagnose(
     require(batch_size is None or batch_size > 0, f"The batch size must be at least 1, not {batch_size}.")
     members = tuple(diagnose(member, images, device, batch_size, classes=classes) for member in model.members)
     require_same_classes(members, "An ensemble")
+    helper = _diagnosed_helper(model, images, device, batch_size)
+    classes = classes or (helper.classes if helper else None)
     candidates = placements(model, images[:1], device)
     if members:
         candidates = iter([BorrowedEnsemble(model, members[0].borrowed, [member.logits for member in members])])
@@ -60,6 +62,7 @@ def diagnose(
         anatomy=anatomy,
         capabilities=Capabilities("scores" if output.has_scores else "labels"),
         members=members,
+        helper=helper,
         examples=examples,
         example_logits=two_sided(first_output) if output.kind == "logits" else output.logits(borrowed, example),
         packed=packed_for(model.network) if is_reusable and isinstance(model.network, nn.Module) else Packed(),
@@ -69,8 +72,16 @@ def diagnose(
     classifier.capabilities = replace(_observed_capabilities(classifier, has_drawn), **model.capabilities)
     if classifier.capabilities.batch_dependent:
         classifier.batch_size = classifier.full_batch_size = 1
+    require_same_classes([classifier, helper] if helper else [], option("gradients_from"))
     _warn_of_false_robustness(classifier)
     return classifier
+
+
+def _diagnosed_helper(model: Model, images: Tensor, device: Device, batch_size: int | None) -> Classifier | None:
+    if not model.helpers:
+        return None
+    whole = model.helpers[0] if len(model.helpers) == 1 else ensemble_of(model.helpers)
+    return diagnose(whole, images, device, batch_size)
 
 
 def _batch_size(device: torch.device, values_per_image: int) -> int:
@@ -168,8 +179,7 @@ def _warn_of_false_robustness(classifier: Classifier) -> None:
     if output.kind == "probabilities":
         warn(f"{name} ends in a softmax or sigmoid, which hides gradients. Attacks use the logits behind it.")
     elif output.kind == "labels":
-        response = "Attacks use the scores behind them" if output.has_scores else "Attacks on it are blind"
-        warn(f"{name} returns only labels. {response}.")
+        warn(f"{name} returns only labels." + output.has_scores * " Attacks use the scores behind them.")
     elif first - second > _SATURATED_GAP:
         warn(
             f"{name} has saturated logits (a gap of {first - second:.0f}), at which plain cross-entropy has no "

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,17 @@ from epsball.core.preprocessing import Preprocessing
 from epsball.runtime.messages import EpsballError, require
 
 Statistic = float | Sequence[float] | Tensor
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """The threat that a model is listed under, and its published accuracies."""
+
+    name: str
+    norm: str
+    eps: float
+    clean_accuracy: float | None
+    robust_accuracy: float | None
 
 
 class Model(nn.Module):
@@ -57,6 +68,9 @@ class Model(nn.Module):
         """The user's word for what it computes, where that cannot be hashed."""
         self.capabilities: dict[str, Any] = {}
         """The user's word for fields of `Capabilities`, in place of the diagnosis."""
+        self.helpers: tuple[Model, ...] = ()
+        """The models whose gradients stand in for its own."""
+        self.benchmark: Benchmark | None = None
         self.lacks_head = False
         """The network gives features, and no class scores."""
         self.bgr = bgr
@@ -113,7 +127,7 @@ class Model(nn.Module):
             images = images - self.mean
         if self.std is not None:
             images = images / self.std
-        return _scores(self.network(images))
+        return scores_in(self.network(images))
 
     def describe_input(self) -> dict[str, Any]:
         """What happens to a picture before the network sees it, in a form fit for JSON."""
@@ -127,6 +141,8 @@ class Model(nn.Module):
         }
         if hasattr(self.network, "transform_input"):
             steps["transform_input"] = bool(self.network.transform_input)
+        if self.helpers:
+            steps["gradients_from"] = [helper.name for helper in self.helpers]
         if self.members:
             steps["members"] = [member.describe_input() for member in self.members]
         return steps
@@ -135,6 +151,7 @@ class Model(nn.Module):
         """A hash of the weights and the preprocessing."""
         models = [one for one in self.modules() if isinstance(one, Model)]
         nested = "".join(repr(part) for one in models for part in (*one.defences, *one.blocks))
+        nested += "".join(helper.fingerprint() for one in models for helper in one.helpers)
         return hash_weights(self, repr(self.size) + nested + "".join("bgr" for one in models if one.bgr))
 
 
@@ -148,6 +165,11 @@ class Ensemble(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return mean_logits(self.members, images)
+
+
+def ensemble_of(members: Sequence[Model]) -> Model:
+    name = "+".join(member.name for member in members)
+    return Model(Ensemble(members), name, members[0].preprocessing, class_names=members[0].class_names)
 
 
 def mean_logits(members: Sequence[Callable[..., Tensor]], *arguments: Any) -> Tensor:
@@ -174,18 +196,18 @@ def _packed_weights(module: nn.Module) -> Iterator[Tensor]:
                 yield from (part for part in parts if isinstance(part, Tensor))
 
 
-def _scores(output: Any) -> Tensor:
+def scores_in(output: Any) -> Tensor:
     """The class scores in whatever a network returned."""
     if isinstance(output, Tensor):
         return output
     if hasattr(output, "logits"):
-        return _scores(output.logits)
+        return scores_in(output.logits)
     if isinstance(output, Mapping):
         keys = [key for key in ("logits", "out", "output", "scores") if key in output] or list(output)
         require(
             len(keys) == 1 or "logits" in keys, f"The model returns {list(output)}. Name the class scores 'logits'."
         )
-        return _scores(output[keys[0]])
+        return scores_in(output[keys[0]])
     if isinstance(output, tuple | list) and output and isinstance(output[0], Tensor) and output[0].ndim > 1:
         return output[0]
     try:

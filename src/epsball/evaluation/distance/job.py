@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -11,13 +12,14 @@ from torch import Tensor
 
 from epsball.attacks.attack import Attack, describe
 from epsball.attacks.attacker import Attacker
+from epsball.attacks.catalogue import label_attack
 from epsball.core.batch import chunks, rows_where, select
 from epsball.core.losses import Goal
 from epsball.core.threats import Norm
 from epsball.evaluation.aims import NO_AIM, aims_of
 from epsball.evaluation.distance.pool import Pool
 from epsball.evaluation.distance.summary import summarise
-from epsball.evaluation.doubts import doubts
+from epsball.evaluation.doubts import doubts, warn_of_black_box
 from epsball.evaluation.fitting import Fitter
 from epsball.evaluation.gallery import Illustrator
 from epsball.evaluation.predictions import Predictions
@@ -25,7 +27,7 @@ from epsball.evaluation.runner import Runner, shared_map
 from epsball.evaluation.settings import provenance
 from epsball.results.outputs import Example
 from epsball.runtime.distributed import process_group
-from epsball.runtime.messages import note, some_of, warn
+from epsball.runtime.messages import note, option, require, some_of, warn
 from epsball.runtime.progress import Advance, bar
 
 _SHOWN_IMAGES = 6
@@ -41,7 +43,8 @@ class Distance:
     norm: Norm
     """With a ball that holds every image."""
     attackers: list[Attacker]
-    """Empty if the model gives no gradients."""
+    is_black_box: bool
+    """The model's own gradients, or close ones, are not to be had."""
     _most_fragile: list[tuple[float, int, Tensor]] = field(default_factory=list)
 
     @classmethod
@@ -51,19 +54,22 @@ class Distance:
         clean = runner.checked_clean()
         goal = Goal(samples.labels_or(clean.most), aims_of(aim, samples, clean))
         norm = norm.unbounded(classifier.example)
-        model = runner.fast_model(classifier, runner.precision(norm, needs_exact_scores=True), True)
-        if not model.capabilities.offers("gradients"):
-            warn(
-                f"{model.name} gives no gradients, so only Square was run. It is weaker, so the true distances may be "
-                "much smaller. If you can, measure a differentiable version."
-            )
-            return cls(runner, clean, goal, norm, [])
+        model = runner.fast_model(classifier, runner.precision(norm, needs_exact_scores=True), classifier.meter is None)
+        has_gradients = model.capabilities.offers("gradients")
+        if is_black_box := not has_gradients or model.is_guess:
+            warn_of_black_box(classifier, "the true distances may be much smaller")
+        if is_black_box and [attack.name for attack in attacks] == ["nearest"]:
+            on_labels = label_attack(norm)
+            refusal = f"With {option('queries')}, distance works under linf and l2."
+            require(on_labels is not None or classifier.meter is None, refusal)
+            attacks = [*(attacks if has_gradients and classifier.output.has_scores else []), *filter(None, [on_labels])]
         fit = Fitter(samples, goal.labels, (), runner.cache, runner.hashes)
-        attackers = [fit(runner.attacker(classifier, one, norm, white_box=False), goal.targets) for one in attacks]
+        bind = partial(runner.attacker, classifier, threat=norm, white_box=False, runs=len(attacks))
+        attackers = [fit(bind(attack), goal.targets) for attack in attacks]
         if (other := model.second_opinion) is not None:
             note(f"{model.name} was attacked with both its own and its repaired gradients.")
-            attackers += [replace(attacker, fast_model=other) for attacker in attackers]
-        return cls(runner, clean, goal, norm, attackers)
+            attackers += [replace(one, fast_model=other) for one in attackers if one.attack.search.needs_gradients]
+        return cls(runner, clean, goal, norm, attackers, is_black_box)
 
     def run(self, keep: Callable[[Tensor, Tensor], None]) -> tuple[pd.DataFrame, dict[str, Any]]:
         samples = self.runner.samples
@@ -113,10 +119,13 @@ class Distance:
         pool = Pool.of(positions, select(self.goal, positions))
         for attacker in self.attackers:
             pool.minimise(self.runner, attacker, self.clean.rivals, lambda done: advance(done / len(self.attackers)))
+        classifier = self.runner.samples.classifier
         # On a random model, Square keeps whichever square drew the luckiest noise.
-        if not self.attackers or not self.runner.samples.classifier.capabilities.random:
-            pool.probe(self.runner, self.norm)
-            pool.descend(self.runner, self.norm, pool.distances.isinf() | pool.is_misled)
+        if classifier.meter is None and not (self.attackers and classifier.capabilities.random):
+            if not self.is_black_box:
+                pool.probe(self.runner, self.norm)
+            can_gain = pool.is_misled or (self.is_black_box and classifier.output.has_scores)
+            pool.descend(self.runner, self.norm, pool.distances.isinf() | can_gain)
         advance(0 if self.attackers else len(positions))
         return pool
 
@@ -144,7 +153,7 @@ class Distance:
             "labelled": samples.labels is not None,
             "targeted": self.goal.targets is not None,
             **summarise(rows, self.norm.norm, samples.class_names),
-            "doubts": doubts(self.clean.most, samples.labels, is_misled or not self.attackers),
+            "doubts": doubts(self.clean.most, samples.labels, is_misled or self.is_black_box),
             "attack": ", ".join(attacks) or "square",
             "attacks": attacks,
             **runner.describe_inputs(),

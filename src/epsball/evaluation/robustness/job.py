@@ -1,7 +1,7 @@
 """Robust accuracy over one or more budgets."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from epsball.data.dataset import Dataset
 from epsball.evaluation.fitting import Fitter
 from epsball.evaluation.gallery import Illustrator
 from epsball.evaluation.predictions import Predictions
+from epsball.evaluation.queries import book_the_rest
 from epsball.evaluation.robustness.state import EvaluationState, Stage
 from epsball.evaluation.robustness.suites import suite_for
 from epsball.evaluation.robustness.summary import per_image_rows, robust_rates, summarise
@@ -26,7 +27,7 @@ from epsball.evaluation.settings import Settings, provenance
 from epsball.models.model import Model
 from epsball.results.outputs import Example
 from epsball.results.shards import ShardStore
-from epsball.runtime.messages import require
+from epsball.runtime.messages import option, require
 
 _SHOWN_IMAGES = 6
 _SHOWN_PER_STAGE = 2
@@ -67,6 +68,8 @@ class Robustness:
         runner = Runner.inspecting(model, data, settings, shards)
         samples = runner.samples
         clean = runner.checked_clean()
+        alone = f"Under {option('queries')}, the suite uses them all. Run your own attack with `attack`."
+        require(not attacks or samples.classifier.meter is None, alone)
         for attack in attacks:  # a mistake should not wait for the suite
             attacker = runner.attacker(samples.classifier, attack, rising[-1], white_box=True)
             if isinstance(attack.search, Function) and len(samples):
@@ -87,6 +90,7 @@ class Robustness:
         """Budgets are tried in rising order on the survivors, so accuracy cannot rise with eps."""
         state = EvaluationState(self.runner, self.clean, self.labels, partial(self._found, keep), keep is not None)
         suite = suite_for(self.suite, self.threats[0])
+        state.runs = sum(threat.eps > 0 for threat in self.threats)
         curve = []
         for threat in self.threats:
             if threat.eps > 0 and state.robust.any():
@@ -96,7 +100,11 @@ class Robustness:
         largest = self.threats[-1]
         about = provenance(largest, self.runner.settings, suite.fast_model(state, largest))
         about |= self.runner.describe_inputs()
-        return per_image_rows(state), summarise(state) | {"suite": self.suite, "curve": curve, **about}
+        rows = per_image_rows(state)
+        book_the_rest(state.classifier, rows)
+        if (listed := state.classifier.model.benchmark) is not None and listed.norm == largest.norm:
+            about["benchmark"] = asdict(listed)
+        return rows, summarise(state) | {"suite": self.suite, "curve": curve, **about}
 
     def _run_users_attacks(self, state: EvaluationState, threat: Threat) -> None:
         """Each gets all the images that the suite has left, so that the report can say what it adds alone."""

@@ -60,6 +60,8 @@ class EvaluationState:
         self.queries = torch.zeros_like(labels)
         self.distances = torch.zeros(len(labels))
         self.stages: list[Stage] = []
+        self.runs = 1
+        """How many attacks share an image's limit of queries."""
         self.is_weak_bound = False
         """The attacks that could run, or the gradients that they followed, are known to miss much."""
         self._found = found
@@ -73,7 +75,8 @@ class EvaluationState:
 
     def rivals_for(self, model: FastModel) -> tuple[Tensor, Tensor]:
         """Each image's rival classes and their clean gaps, from the scores behind the output if that hides them."""
-        if not any(member.repair and member.repair.scores for member in model.members):
+        is_hidden = any(member.repair and member.repair.scores for member in model.members)
+        if not is_hidden and (self.classifier.output.kind == "logits" or not self.classifier.has_guide):
             return self.clean.rivals, self.clean.gaps
 
         def read(positions: Tensor) -> Tensor:
@@ -96,6 +99,12 @@ class EvaluationState:
         self._threat = threat
         self._open = self.robust if among is None else among.clone()
         return self.stages[-1]
+
+    def attack_as_black_box(self, name: str, attack: Attack, threat: Threat) -> None:
+        """A stage that asks the model itself, within any limit on that."""
+        attacker = self.runner.attacker(self.classifier, attack, threat, white_box=True, runs=self.runs)
+        self.begin(name, threat)
+        self.attack(attacker.attack, attacker.fast_model)
 
     def attack(
         self,

@@ -8,7 +8,9 @@ import torch
 
 from epsball.attacks.catalogue import parse_attack
 from epsball.core.threats import Norm, Threat
+from epsball.evaluation.doubts import warn_of_black_box
 from epsball.evaluation.predictions import RIVALS
+from epsball.evaluation.queries import black_box_attack
 from epsball.evaluation.robustness.probe import probe_without_gradients, warn_if_black_box_won
 from epsball.evaluation.robustness.sparse import sparse_stages
 from epsball.evaluation.robustness.stages import FAST, THOROUGH, Effort, gradient_stages
@@ -16,6 +18,8 @@ from epsball.evaluation.robustness.state import EvaluationState
 from epsball.models.fast.gradients import in_words
 from epsball.models.fast.model import FastModel
 from epsball.runtime.messages import note, require, warn
+
+_TITLES = {"square": "Square", "cgba": "CGBA", "rays": "RayS"}
 
 
 @dataclass(frozen=True)
@@ -25,12 +29,17 @@ class Suite:
     """What it runs in, unless the user asks for another."""
 
     def fast_model(self, state: EvaluationState, threat: Threat) -> FastModel:
+        if state.classifier.meter is not None:
+            return state.runner.fast_model(state.classifier, "fp32", False)
         return state.fast_model(threat, self.precision if state.runner.settings.precision == "auto" else None)
 
     def run(self, state: EvaluationState, threat: Threat) -> None:
         model = self.fast_model(state, threat)
-        stages = self.with_gradients if model.capabilities.offers("gradients") else _black_box
-        stages(state, model, threat)
+        has_gradients = model.capabilities.offers("gradients")
+        if has_gradients and (not model.is_guess or state.classifier.output.has_scores):
+            self.with_gradients(state, model, threat)
+        if not has_gradients or model.is_guess:
+            _black_box(state, threat)
 
 
 def _adaptive(state: EvaluationState, model: FastModel, threat: Threat, effort: Effort) -> None:
@@ -72,13 +81,15 @@ def _autoattack(state: EvaluationState, model: FastModel, threat: Threat) -> Non
     warn_if_black_box_won(state, _in_turn(state, state.fast_model(threat, "fp32"), threat, "Square"))
 
 
-def _black_box(state: EvaluationState, model: FastModel, threat: Threat) -> None:
+def _black_box(state: EvaluationState, threat: Threat) -> None:
+    classifier = state.classifier
     state.is_weak_bound = True
-    warn(
-        f"{model.name} gives no gradients, so only attacks on its scores were run. They are weaker, so its true "
-        "robust accuracy may be much lower. If you can, evaluate a differentiable version."
-    )
-    _in_turn(state, state.fast_model(threat, "fp32"), threat, "Square", *(["NES"] if threat.takes_small_steps else []))
+    warn_of_black_box(classifier, "its true robust accuracy may be much lower")
+    attack = black_box_attack(classifier, threat)
+    state.attack_as_black_box(_TITLES[attack.name], attack, threat)
+    if classifier.meter is None and classifier.output.has_scores and threat.takes_small_steps:
+        for name in ("Square", "NES") if attack.name != "square" else ("NES",):
+            state.attack_as_black_box(name, parse_attack(name), threat)
 
 
 def _in_turn(state: EvaluationState, model: FastModel, threat: Threat, *names: str) -> int:

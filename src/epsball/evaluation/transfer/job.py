@@ -22,6 +22,7 @@ from epsball.evaluation.aims import NO_AIM, aims_of
 from epsball.evaluation.fitting import Fitter
 from epsball.evaluation.gallery import Illustrator
 from epsball.evaluation.predictions import Predictions
+from epsball.evaluation.queries import black_box_attack
 from epsball.evaluation.runner import AttackRun, BatchResult, Runner, shared_map
 from epsball.evaluation.samples import Samples
 from epsball.evaluation.settings import Settings, provenance
@@ -29,9 +30,10 @@ from epsball.evaluation.transfer.rates import CELL, cell_rates, paired_differenc
 from epsball.models.classifier import Classifier
 from epsball.models.diagnostics import diagnose, require_same_classes
 from epsball.models.model import Model
+from epsball.models.shipped.network import Shipped
 from epsball.results.outputs import Example
 from epsball.results.shards import ShardStore
-from epsball.runtime.messages import option, require, some_of
+from epsball.runtime.messages import note, option, require, some_of
 from epsball.runtime.progress import Advance, bar
 
 _SHOWN_IMAGES = 4
@@ -101,7 +103,9 @@ class Transfer:
         classifiers = _diagnose_all([*plan.sources, *plan.targets], samples.classifier, settings)
         pairs = list(product(plan.sources, plan.attacks))
         bind = partial(runner.attacker, threat=plan.threat, white_box=plan.white_box, quantize=plan.quantize)
-        attackers = [bind(classifiers[source], attack) for source, attack in pairs]
+        attackers = [
+            bind(classifiers[source], _for_access(attack, classifiers[source], plan)) for source, attack in pairs
+        ]
 
         clean = dict(zip(classifiers, runner.classify_clean(list(classifiers.values())), strict=True))
         labels = samples.labels_or(clean[first].most)
@@ -232,6 +236,16 @@ class Transfer:
             "attacks": [{"source": one.source.name} | describe(one.run.attacker.attack) for one in self.source_attacks],
             **provenance(self.plan.threat, self.runner.settings, self.source_attacks[0].run.attacker.fast_model),
         }
+
+
+def _for_access(attack: Attack, classifier: Classifier, plan: TransferPlan) -> Attack:
+    """Where only the model's answers can be had, the default attack is one that needs no more."""
+    has_only_labels = not classifier.output.has_scores and not isinstance(classifier.model.network, Shipped)
+    if not plan.white_box or attack.name != "auto" or not (has_only_labels or classifier.meter):
+        return attack
+    black_box = black_box_attack(classifier, plan.threat)
+    note(f"On {classifier.model.name}, auto is {black_box.name}.")
+    return replace(black_box, passes=attack.passes)
 
 
 def _diagnose_all(models: Sequence[Model], first: Classifier, settings: Settings) -> dict[Model, Classifier]:

@@ -32,12 +32,20 @@ class FastModel:
     ensemble: tuple["FastModel", ...] = ()
     place: int = 0
     """Its index among the members of an ensemble."""
+    guide: "FastModel | None" = None
+    """Other models in its place. If it offers gradients, they are the guide's, and its logits are still its own."""
+    is_guess: bool = False
+    """Its gradients are another model's, which is not known to be close."""
 
     def __call__(self, images: Tensor) -> Tensor:
         """Full-precision logits from one pass."""
         classifier = self.classifier
         if self.ensemble:
             return mean_logits(self.ensemble, classifier.model.prepared(images))
+        if self.guide is not None and self.capabilities.offers("gradients"):
+            with torch.no_grad():
+                own = classifier.exact_logits(images.detach())
+            return _with_gradient_of(self.guide(images), own) if images.requires_grad else own
         modes: list[Mode] = [] if self.mode is None else [self.mode]
         if self.dtype != classifier.dtype:
             modes.append(torch.autocast(classifier.device.type, self.dtype, cache_enabled=False))
@@ -67,3 +75,7 @@ class FastModel:
         for member in self.members:
             if member.mode is not None:
                 member.mode.forget()
+
+
+def _with_gradient_of(guided: Tensor, values: Tensor) -> Tensor:
+    return values + (guided - guided.detach()).nan_to_num(0, 0, 0)

@@ -7,10 +7,11 @@ from torch import nn
 
 from epsball.models.classifier import Classifier
 from epsball.models.fast.gradients import Slope, offering_gradients, with_gradients
+from epsball.models.fast.guides import Guide, helper_of, twin_for
 from epsball.models.fast.model import FastModel
 from epsball.models.scores import agree
 from epsball.runtime.devices import is_out_of_memory, pick_dtype
-from epsball.runtime.messages import EpsballError, cause, note
+from epsball.runtime.messages import EpsballError, cause, note, require
 
 _FP32_TOLERANCE = 1e-3
 _LOW_PRECISION_TOLERANCE = 0.25
@@ -26,6 +27,10 @@ def tune(
     plain = FastModel(classifier, classifier.capabilities, classifier.dtype)
     if classifier.members:
         return _ensemble(plain, [tune(member, precision, needs_gradients, inspect) for member in classifier.members])
+
+    guide = helper_of(classifier) or (twin_for(classifier) if needs_gradients else None)
+    if guide is not None:
+        return _guided(plain, guide, tune(guide.classifier, precision, True, inspect), needs_gradients)
 
     dtypes = dict.fromkeys([pick_dtype(precision, classifier.device), torch.float32])
     is_tunable = classifier.dtype == torch.float32 and isinstance(classifier.model.network, nn.Module)
@@ -44,6 +49,19 @@ def tune(
         if is_out_of_memory(error):
             raise
         raise EpsballError(f"The backward pass of {plain.name} fails with {cause(error)}") from error
+
+
+def _guided(plain: FastModel, guide: Guide, tuned: FastModel, needs_gradients: bool) -> FastModel:
+    """Unless the guide gives the same scores, those are the model's own wherever it has any."""
+    require(tuned.capabilities.offers("gradients"), f"{tuned.name} gives no gradients, so it cannot lend any.")
+    classifier = plain.classifier
+    classifier.batch_size = min(classifier.batch_size, guide.classifier.batch_size)
+    in_its_place = replace(_ensemble(plain, list(tuned.members)), is_guess=not guide.is_close)
+    if not needs_gradients:
+        return replace(plain, guide=in_its_place)
+    if guide.is_same or not classifier.output.has_scores:
+        return in_its_place
+    return offering_gradients(replace(plain, dtype=tuned.dtype, guide=in_its_place, is_guess=not guide.is_close))
 
 
 def _checked(model: FastModel, needs_gradients: bool, inspect: bool) -> FastModel | None:

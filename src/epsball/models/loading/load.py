@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from epsball.core.preprocessing import Preprocessing, Size, parse_size
 from epsball.models.blocks import find_blocks
 from epsball.models.capabilities import checked_overrides
-from epsball.models.loading import architectures, hub, trained
+from epsball.models.loading import architectures, files, hub, robustbench_models, trained
 from epsball.models.loading.checkpoints import StateDict, read_weights
 from epsball.models.loading.names import python_file, split_name, split_weights
 from epsball.models.loading.weights import load_weights
-from epsball.models.model import Ensemble, Model, Statistic
+from epsball.models.model import Model, Statistic, ensemble_of
 from epsball.runtime.files import CARD
 from epsball.runtime.messages import EpsballError, Unavailable, first_line, note, option, require
 from epsball.runtime.user_files import NotNamed, built_from
@@ -43,11 +43,14 @@ def load(
     name: str | None = None,
     version: str | None = None,
     capabilities: Mapping[str, Any] | None = None,
+    gradients_from: ModelLike | Sequence[ModelLike] = (),
+    trust: bool = False,
 ) -> Model:
     """A differentiable module from images in [0, 1] to logits.
 
-    `model` is a timm name, a Hub repository, "torchvision:NAME", "file.py:function", a folder that `train` wrote, a
-    module, or a function that returns scores. A module is shared, not copied. A named model brings its own size,
+    `model` is a timm name, a Hub repository, "torchvision:NAME", "file.py:function", "robustbench:NAME", a folder that
+    `train` wrote, an ONNX, .pt2 or TorchScript file, a module, or a function that returns scores or class numbers. A
+    module is shared, not copied. A named model brings its own size,
     normalisation and class names, which the options replace. `weights` is a checkpoint to load, also written as
     "NAME=FILE". With `pretrained=False`, a model from timm, torchvision or the Hub starts from random weights.
 
@@ -55,6 +58,9 @@ def load(
     `blocks` names the repeated blocks of a model of no known family, as in "layer*", for attacks that work on them.
     `version` is for a model that computes outside torch: its stored results are used again only under the same one.
     `capabilities` overrides the diagnosis: {"random": True}, {"batch_dependent": False} or {"access": "scores"}.
+
+    `gradients_from` is one or several helpers for a model without gradients: its float form, or just a similar model.
+    Examples are searched on them, and judged by the model alone. `trust` opens a file that could run code.
     """
     members: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
     require(bool(members), "An ensemble needs at least one model.")
@@ -63,10 +69,10 @@ def load(
     described = mean is not None or std is not None
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         if len(members) == 1:
-            base = _one(members[0], weights, pretrained, described)
+            base = _one(members[0], weights, pretrained, described, trust)
         else:
             require(weights is None, "Load each member with its own weights, as NAME=FILE.")
-            base = _ensemble([load(member, pretrained=pretrained) for member in members])
+            base = ensemble_of([load(member, pretrained=pretrained, trust=trust) for member in members])
 
     loaded = base.with_network(base.network)
     loaded.name = name or base.name
@@ -79,19 +85,27 @@ def load(
     )
     if described:
         require(not base.members, "Load each member with its own mean and std, and make the ensemble of those.")
+        require(
+            not files.takes_levels(base), f"{base.name} takes uint8 and normalises that itself. Give no mean or std."
+        )
         loaded.set_normalisation(base.mean if mean is None else mean, base.std if std is None else std)
     loaded.class_names = base.class_names if class_names is None else tuple(class_names)
     loaded.is_trained = base.is_trained or base.folder is not None
     loaded.defences = (*defences, *base.defences)
     loaded.version = base.version if version is None else version
     loaded.capabilities = base.capabilities | checked_overrides(capabilities or {})
+    helpers = gradients_from if isinstance(gradients_from, list | tuple) else [gradients_from]
+    require(not helpers or not base.members, f"Load each member with its own {option('gradients_from')}.")
+    loaded.helpers = tuple(as_model(load(helper, trust=trust)) for helper in helpers) or base.helpers
     if blocks:
         loaded.blocks = tuple(blocks.replace(",", " ").split() if isinstance(blocks, str) else blocks)
         find_blocks(loaded)  # a mistyped name fails here
     return loaded
 
 
-def _one(model: ModelLike, weights: str | PathLike[str] | None, pretrained: bool, described: bool) -> Model:
+def _one(
+    model: ModelLike, weights: str | PathLike[str] | None, pretrained: bool, described: bool, trust: bool
+) -> Model:
     name = None
     if isinstance(model, str) and weights is None:
         model, weights = split_weights(model)
@@ -100,15 +114,13 @@ def _one(model: ModelLike, weights: str | PathLike[str] | None, pretrained: bool
     if isinstance(model, str | PathLike) and os.path.isfile(Path(model).expanduser() / CARD):
         folder = Path(model).expanduser()
         loaded = _from_training(folder, path or folder / trained.BEST)
+    elif isinstance(model, str | PathLike) and files.is_model_file(Path(model).expanduser()):
+        require(path is None, f"{model} holds its own weights.")
+        loaded = files.by_path(Path(model).expanduser(), trust)
     else:
         loaded = _with_weights(model, path, pretrained, described)
     loaded.name = name or loaded.name
     return loaded
-
-
-def _ensemble(members: list[Model]) -> Model:
-    name = "+".join(member.name for member in members)
-    return Model(Ensemble(members), name, members[0].preprocessing, class_names=members[0].class_names)
 
 
 def _with_weights(model: ModelLike, path: Path | None, pretrained: bool, described: bool) -> Model:
@@ -200,7 +212,8 @@ def check_name(name: str, aliases: Iterable[str] = ()) -> None:
     """Raises for a mistake that shows without loading anything. `aliases` are further names to suggest."""
     name, weights = split_weights(name)
     require(weights is None or os.path.exists(weights), f"There is no weights file at {weights}.")
-    _builder(name, aliases=aliases)
+    if not files.is_model_file(Path(name).expanduser()):
+        _builder(name, aliases=aliases)
 
 
 def _builder(name: str, described: bool = False, aliases: Iterable[str] = ()) -> Callable[[StateDict | None], Model]:
@@ -214,6 +227,9 @@ def _builder(name: str, described: bool = False, aliases: Iterable[str] = ()) ->
         not os.path.isfile(name),
         f"{name} is a file. Name its architecture as the model, and give it as {option('weights')}.",
     )
+    require(not name.lower().endswith(files.SUFFIXES), f"There is no model at {name}.")
+    if name.startswith(robustbench_models.PREFIX):
+        return lambda _: robustbench_models.by_name(name)
     if name.startswith("cifar-"):
         architectures.check_name(name)
         return lambda _: architectures.by_name(name)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from epsball.results.kinds.base import MeasuredReport, Printed, Summary
 from epsball.results.report import charts
-from epsball.results.report.layout import Measurement, Quantity, with_interval
+from epsball.results.report.layout import Measurement, Quantity, amount, percent, with_interval
 
 
 class EvaluationReport(MeasuredReport):
@@ -56,7 +56,17 @@ class EvaluationReport(MeasuredReport):
                 f"Alone, {stage['name']} adds {stage['alone']} broken images at {self.budget_of(stage)}"
                 for stage in self.users_stages()
             ),
+            *self.benchmark_lines(),
             *self.no_answer_lines(),
+        ]
+
+    def benchmark_lines(self) -> list[str]:
+        listed = self.summary.get("benchmark")
+        if not listed or listed["robust_accuracy"] is None:
+            return []
+        return [
+            f"{listed['name']}, on all its test images: {percent(listed['clean_accuracy'])} clean, and "
+            f"{percent(listed['robust_accuracy'])} robust at {amount(listed['eps'], listed['norm'])}"
         ]
 
     def users_stages(self) -> list[Summary]:

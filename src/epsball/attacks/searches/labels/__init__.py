@@ -1,0 +1,1 @@
+"""Searches that need only the class that a model answers."""

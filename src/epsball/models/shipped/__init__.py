@@ -1,0 +1,1 @@
+"""Models as they are shipped: ONNX, exported and TorchScript files. The file gives every verdict."""
