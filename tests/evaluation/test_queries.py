@@ -109,7 +109,7 @@ def test_a_call_that_raises_loses_no_answer(tmp_path, version):
     with pytest.raises(ConnectionError):
         run(failing)
     assert torch.equal(run(mended).distances, whole.distances)
-    assert failing.calls + mended.calls <= whole.queries.sum() + 24, "only the checks of the model are made again"
+    assert failing.calls + mended.calls <= 300 * 6 + 24, "only the checks of the model are made again"
     later = Service()
     run(later)
     assert (later.calls > 1000) == (version is None)
@@ -134,7 +134,12 @@ def test_an_unlike_helper_gives_a_weak_bound_that_the_model_itself_confirms():
         (lambda: eb.attack(Service(True), IMAGES, None, "nes", queries=99), "cannot keep to"),
         (lambda: eb.evaluate(Service(), IMAGES, queries=99, attacks="square"), "uses them all"),
         (lambda: eb.attack(eb.load(Service(True), gradients_from=toys.cnn()), IMAGES), "have 4 and 10"),
-        (lambda: eb.attack(eb.load(Service(True), gradients_from=Service(True)), IMAGES), "cannot lend any"),
+        (
+            lambda: eb.attack(
+                eb.load(Service(True), gradients_from=eb.load(MODEL, capabilities={"access": "scores"})), IMAGES
+            ),
+            "cannot lend any",
+        ),
     ],
 )
 def test_mistakes_are_named(call, words):

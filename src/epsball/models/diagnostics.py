@@ -16,6 +16,7 @@ from epsball.models.classifier import VOTES, Classifier
 from epsball.models.fast import onednn
 from epsball.models.fast.packing import Packed, packed_for
 from epsball.models.fast.trace import Anatomy, Trace
+from epsball.models.meter import Meter
 from epsball.models.model import Model, ensemble_of
 from epsball.models.scores import agree, output_format, two_sided
 from epsball.runtime.devices import Device, is_out_of_memory
@@ -23,6 +24,8 @@ from epsball.runtime.messages import EpsballError, OutOfMemory, first_line, note
 
 _VALUES_PER_PASS = {"cpu": 2**22, "cuda": 2**26}
 """The size to aim for in a batch's widest layer: on a CPU it should stay in cache."""
+_BLACK_BOX_BATCH = 32
+"""Its layers cannot be seen, and it may be a service."""
 _REPEATS_AFTER_A_DRAW = 8
 _SATURATED_GAP = 50
 
@@ -53,7 +56,7 @@ def diagnose(
 
     example = examples[:1]
     output = output_format(borrowed, example, first_output, len(model.class_names or ()) or classes)
-    batch_size = batch_size or _batch_size(borrowed.device, max(anatomy.widest, example.numel()))
+    batch_size = batch_size or _batch_size(model, borrowed.device, max(anatomy.widest, example.numel()))
     is_reusable = small_job and borrowed.device.type == "cpu" and not members and not borrowed.stand_ins
     classifier = Classifier(
         model=model,
@@ -84,9 +87,11 @@ def _diagnosed_helper(model: Model, images: Tensor, device: Device, batch_size: 
     return diagnose(whole, images, device, batch_size)
 
 
-def _batch_size(device: torch.device, values_per_image: int) -> int:
+def _batch_size(model: Model, device: torch.device, values_per_image: int) -> int:
     fitting = _VALUES_PER_PASS.get(device.type, 2**24) / values_per_image
-    return min(max(1 << max(int(math.log2(fitting)), 0), 4), 512)
+    return min(
+        max(1 << max(int(math.log2(fitting)), 0), 4), _BLACK_BOX_BATCH if isinstance(model.network, Meter) else 512
+    )
 
 
 def _first_pass(candidates: Iterable[BorrowedModel], images: Tensor) -> tuple[BorrowedModel, Tensor, Tensor, Anatomy]:

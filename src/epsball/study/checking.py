@@ -90,11 +90,12 @@ def _check_options(cell: Cell, resources: Resources) -> None:
         for name in cell.attacks:
             _announce_files(name, resources)
     if "norm" in OPTIONS[cell.kind]:
+        norm = cell.value("norm") or "linf"
         with inside(cell.kind, cell.step, "norm"):
-            _announce_files(cell.value("norm"), resources)
+            _announce_files(norm, resources)
         with inside(cell.kind, cell.step, "eps"):
             for eps in several(cell.value("eps")):
-                _check_threat(cell, attacks, eps, cell.value("norm"))
+                _check_threat(cell, attacks, eps, norm)
     with inside(cell.kind, cell.step, "aim"):
         if not (aim := options.get("aim", "0")).isdecimal() and aim not in ("least-likely", "table"):
             raise unknown("aim", aim, ["least-likely", "table", "a class number"])

@@ -16,8 +16,9 @@ from epsball.runtime.messages import EpsballError, first_line, option
 SUFFIXES = (".onnx", ".pt2")
 
 
-def is_model_file(path: Path) -> bool:
+def is_model_file(name: str | os.PathLike[str]) -> bool:
     """A TorchScript file has the suffixes of a checkpoint, so it is known by its contents."""
+    path = Path(os.path.expanduser(name))
     return os.path.isfile(path) and (path.suffix.lower() in SUFFIXES or _is_torchscript(path))
 
 

@@ -114,7 +114,7 @@ def _one(
     if isinstance(model, str | PathLike) and os.path.isfile(Path(model).expanduser() / CARD):
         folder = Path(model).expanduser()
         loaded = _from_training(folder, path or folder / trained.BEST)
-    elif isinstance(model, str | PathLike) and files.is_model_file(Path(model).expanduser()):
+    elif isinstance(model, str | PathLike) and files.is_model_file(model):
         require(path is None, f"{model} holds its own weights.")
         loaded = files.by_path(Path(model).expanduser(), trust)
     else:
@@ -212,7 +212,7 @@ def check_name(name: str, aliases: Iterable[str] = ()) -> None:
     """Raises for a mistake that shows without loading anything. `aliases` are further names to suggest."""
     name, weights = split_weights(name)
     require(weights is None or os.path.exists(weights), f"There is no weights file at {weights}.")
-    if not files.is_model_file(Path(name).expanduser()):
+    if not files.is_model_file(name):
         _builder(name, aliases=aliases)
 
 
