@@ -5,6 +5,7 @@ from unittest import mock
 import pandas as pd
 import pytest
 import second_device
+import shipping
 import torch
 import toys
 from second_device import NAME
@@ -102,6 +103,17 @@ def test_evaluate(suite, norm, eps, tmp_path):
 def test_distance(norm):
     expected, result = on_both(eb.distance, toys.cnn(), toys.pictures(3), norm=norm, attack="nearest(steps=10)")
     assert torch.allclose(result.distances, expected.distances, rtol=1e-3)
+
+
+@pytest.mark.usefixtures("short_suites")
+@second_device.test
+def test_shipped_models_and_helpers(tmp_path):
+    images, labels = toys.problem(toys.cnn(), 4)
+    file = shipping.old_onnx(toys.cnn(), images[:1], tmp_path / "model.onnx")
+    expected, result = (eb.evaluate(file, images, labels, eps=0.004, device=device) for device in ("cpu", NAME))
+    assert torch.equal(result.robust, expected.robust)
+    service = eb.load(toys.cnn(), gradients_from=toys.vit())
+    assert eb.distance(service, images, labels, norm="l2", queries=60, device=NAME).distances.isfinite().all()
 
 
 @second_device.test

@@ -1,6 +1,6 @@
 """Everything that is an attribute of `epsball`."""
 
-from epsball.api import attack, compare, distance, evaluate, fit_heads, generate, gradcam, train, transfer
+from epsball.api import attack, compare, distance, evaluate, export, fit_heads, generate, gradcam, train, transfer
 from epsball.api.results import AttackResult, Comparison, Distances, Evaluation, Result, Training
 from epsball.attacks.attack import Attack
 from epsball.attacks.catalogue import PAPER_ATTACKS, parse_attack
@@ -51,6 +51,7 @@ __all__ = [
     "dataset",
     "distance",
     "evaluate",
+    "export",
     "fit_heads",
     "generate",
     "gradcam",

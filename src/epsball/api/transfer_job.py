@@ -20,6 +20,7 @@ from epsball.evaluation.keeping import AdversarialImages
 from epsball.evaluation.queries import book_the_rest
 from epsball.evaluation.transfer.job import Transfer, TransferPlan
 from epsball.models.loading.load import load
+from epsball.models.meter import Meter
 from epsball.models.model import Model
 from epsball.runtime.devices import Device
 from epsball.runtime.distributed import process_group
@@ -71,7 +72,7 @@ def begin(job: Job, data: Dataset, out: Folder, overwrite: bool, *, aim: Any, he
         aim=plan.aim.tolist() if hasattr(plan.aim, "tolist") else plan.aim,
         heads=[repr(one) for one in plan.heads],
         only_correct=plan.only_correct,
-        queries=getattr(plan.sources[0].network, "limit", None),
+        queries=meter.limit if isinstance(meter := plan.sources[0].network, Meter) else None,
         seed=job.settings.seed,
         precision=job.settings.precision,
     )

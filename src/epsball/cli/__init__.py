@@ -36,6 +36,7 @@ _COMMANDS = {
     "attack": for_typer(jobs.attack, api.attack),
     "transfer": for_typer(jobs.transfer, api.transfer),
     "train": for_typer(jobs.train, api.train),
+    "export": for_typer(jobs.export, api.export),
     "generate": for_typer(jobs.generate, api.generate),
     "fit-heads": for_typer(jobs.fit_heads, api.fit_heads),
     "run": for_typer(studies.run),

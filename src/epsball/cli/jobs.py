@@ -102,6 +102,16 @@ def train(
     print_result(eb.train(model, images, out=out, **options).summary, out, as_json)
 
 
+def export(
+    model: Annotated[str, Argument(help="A folder from train, or any other model with weights.")],
+    loading: Loading,
+    **options: Any,
+) -> None:
+    """Write a model as ONNX, or as weights that its own library loads."""
+    if process_group().is_main:
+        say(f"Exported, and checked against the model: {eb.export(loading.load(model, seed=0), **options)}")
+
+
 def generate(loading: Loading, as_json: Json = False, **options: Any) -> None:
     """Make training images with a diffusion model. Run the same command again to carry on."""
     labeller = loading.load(options.pop("labeller"), options["seed"])

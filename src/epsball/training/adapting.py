@@ -35,6 +35,7 @@ def adapt(original: Model, data: Dataset, device: torch.device) -> Adapted:
     require(data.labels is not None, "Training needs labels: class folders, a label table, or a label column.")
     plain = not original.defences and not isinstance(original.network, Ensemble)
     require(plain, "Train one model with no defence. Ensembles and defences can be added to its folder afterwards.")
+    require(not original.helpers, f"A model is trained on its own gradients. Leave out {option('gradients_from')}.")
     model = private_copy(original).to(device).eval()
     if not any(parameter.requires_grad for parameter in model.parameters()):
         model.requires_grad_()
@@ -63,9 +64,9 @@ def adapt(original: Model, data: Dataset, device: torch.device) -> Adapted:
     return Adapted(model, new_head=True, fresh=not _looks_trained(model))
 
 
-def private_copy(model: Model) -> Model:
+def private_copy(model: Model, purpose: str = "train") -> Model:
     """Training leaves the user's model as it is. Attributes that cannot be copied, such as locks, are shared."""
-    require(next(model.parameters(), None) is not None, f"{model.name} has no weights to train.")
+    require(next(model.parameters(), None) is not None, f"{model.name} has no weights to {purpose}.")
     with suppress(TypeError, RuntimeError):
         return copy.deepcopy(model)
     shared: dict[int, Any] = {}

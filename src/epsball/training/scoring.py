@@ -14,11 +14,12 @@ from epsball.evaluation.settings import Settings
 from epsball.evaluation.transfer.rates import paired_change
 from epsball.results.outputs import Example
 from epsball.results.shards import ShardStore
-from epsball.runtime.messages import silenced
+from epsball.runtime.messages import silenced, some_of, warn
 from epsball.training import validation
 from epsball.training.loop import Trainer
 from epsball.training.training_data import relabelled
 
+_FEWEST_OF_A_CLASS = 10
 _SHOWN_IMAGES = 2
 
 
@@ -83,8 +84,21 @@ def _before_and_after(
     }
     kept = ("clean_accuracy", "clean_interval", "attacked_accuracy", "attacked_interval", "robust_accuracy", "interval")
     before = {name: summaries["before"][name] for name in kept}
+    before["classes"] = summaries["before"]["classes"]
+    _warn_of_lost_classes(before["classes"], after["classes"])
     rows = pd.concat([table.assign(model=when) for when, table in tables.items()], ignore_index=True)
     return rows, after | {"training_attack": attack, "before": before, "changes": changes}, examples
+
+
+def _warn_of_lost_classes(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> None:
+    """A model can buy its overall robustness by never answering a hard or rare class."""
+    lost = [
+        f"{now['name']} ({then['clean_accuracy']:.0%} to {now['clean_accuracy']:.0%})"
+        for then, now in zip(before, after, strict=True)
+        if now["images"] >= _FEWEST_OF_A_CLASS and now["clean_accuracy"] < then["clean_accuracy"] / 2
+    ]
+    if lost:
+        warn(f"Training has cost these classes over half of their clean accuracy: {some_of(lost)}.")
 
 
 def _change(before: pd.Series, after: pd.Series) -> dict[str, Any]:

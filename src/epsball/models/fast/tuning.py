@@ -76,7 +76,7 @@ def _checked(model: FastModel, needs_gradients: bool, inspect: bool) -> FastMode
 
 def _ensemble(plain: FastModel, members: list[FastModel]) -> FastModel:
     ensemble = tuple(replace(member, place=place) for place, member in enumerate(members))
-    whole = replace(plain, dtype=members[0].dtype, ensemble=ensemble)
+    whole = replace(plain, dtype=members[0].dtype, ensemble=ensemble, is_guess=any(one.is_guess for one in members))
     if any(member.second_opinion for member in members):
         others = [replace(member.second_opinion or member, second_opinion=None) for member in members]
         whole = replace(whole, second_opinion=_ensemble(plain, others))

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import torch
 
+from epsball.models.loading import trained
 from epsball.models.model import Model
 from epsball.models.shipped.exported import ExportedNetwork, NeedsTrust
 from epsball.models.shipped.network import Shipped
 from epsball.models.shipped.onnx_files import OnnxNetwork
 from epsball.models.shipped.scripted import ScriptedNetwork
-from epsball.runtime.messages import EpsballError, first_line, option
+from epsball.runtime.messages import EpsballError, first_line, option, require
 
 SUFFIXES = (".onnx", ".pt2")
 
@@ -35,7 +36,11 @@ def by_path(path: Path, is_trusted: bool) -> Model:
     model = Model(network.eval(), path.name, network.input_format.preprocessing)
     model.version = network.version
     model.is_trained = True
-    model.normalisation_is_guess = not takes_levels(model)
+    model.normalisation_is_guess = not takes_levels(model) and network.description is None
+    if (about := network.description) is not None:
+        require(about["format_version"] <= trained.FORMAT_VERSION, f"{path} is from a newer epsball. Upgrade it.")
+        model.preprocessing = trained.framing_in(about, path)
+        model.class_names = about["class_names"] and tuple(about["class_names"])
     return model
 
 

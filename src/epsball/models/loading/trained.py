@@ -67,6 +67,14 @@ def read_card(folder: Path) -> dict[str, Any]:
     return card
 
 
+def framing_in(card: dict[str, Any], path: Path) -> Preprocessing:
+    fields: dict[str, Any] = {key: tuple(one) if isinstance(one, list) else one for key, one in card["framing"].items()}
+    try:
+        return Preprocessing(**fields)
+    except TypeError as error:
+        raise EpsballError(f"{path} is damaged, or from a newer epsball: {error}") from error
+
+
 def restore(base: Model, folder: Path, state: StateDict) -> Model:
     """The architecture `base`, with the head, weights and preprocessing that were trained into a folder."""
     card = read_card(folder)
@@ -78,15 +86,10 @@ def restore(base: Model, folder: Path, state: StateDict) -> Model:
         require(known, f"{folder} was trained from another architecture.")
         replace_head(network, name, len(state[f"{name}.weight"]))
     load_weights(network, state, folder)
-    fields: dict[str, Any] = {key: tuple(one) if isinstance(one, list) else one for key, one in card["framing"].items()}
-    try:
-        preprocessing = Preprocessing(**fields)
-    except TypeError as error:
-        raise EpsballError(f"{folder / CARD} is damaged, or from a newer epsball: {error}") from error
     model = Model(
         network,
         folder.resolve().name,
-        preprocessing,
+        framing_in(card, folder / CARD),
         mean=card["mean"],
         std=card["std"],
         class_names=card["class_names"],

@@ -60,6 +60,8 @@ class Shipped(nn.Module):
     def __init__(self, files: Iterable[Path], input_format: InputFormat) -> None:
         super().__init__()
         self.input_format = input_format
+        self.description: dict[str, Any] | None = None
+        """Of a file that `export` wrote, which normalises for itself."""
         hashed = hashlib.sha256()
         for path in files:
             with path.open("rb") as file:

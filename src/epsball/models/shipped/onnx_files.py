@@ -1,5 +1,6 @@
 """ONNX files. onnxruntime gives the verdicts, and onnx2pytorch the kernels that the twin is made from."""
 
+import json
 import tempfile
 import warnings
 from pathlib import Path
@@ -10,6 +11,9 @@ from torch import Tensor
 
 from epsball.models.shipped.network import InputFormat, Run, Shipped, scores_among
 from epsball.runtime.messages import EpsballError, first_line, require
+
+METADATA_KEY = "epsball"
+"""Under it, `export` writes the framing and classes as JSON."""
 
 _DTYPES = {
     "tensor(float)": torch.float32,
@@ -29,6 +33,7 @@ class OnnxNetwork(Shipped):
         (only,) = inputs
         shape = [side if isinstance(side, int) and side > 0 else None for side in only.shape or [None] * 4]
         super().__init__([path, *_weight_files(path)], InputFormat.of(only.name, shape, _DTYPES.get(only.type)))
+        self.description = json.loads(session.get_modelmeta().custom_metadata_map.get(METADATA_KEY, "null"))
         self._input = only.name
         self._output = scores_among(session.get_outputs(), _are_scores).name
 
