@@ -17,7 +17,7 @@ from epsball.api.declaring import REQUIRED, Option, declared_options, several, w
 from epsball.cli import app
 from epsball.cli.parameters import for_typer
 from epsball.evaluation.robustness.suites import SUITES
-from epsball.generation.sampling import SAMPLERS
+from epsball.generation.samplers import SAMPLERS
 from epsball.runtime.devices import PRECISIONS
 from epsball.study.schema import JOBS, SET_BY_THE_STUDY, STEPS
 
@@ -63,7 +63,7 @@ def front_ends(cli, tmp_path):
 
     def needed(kind):
         options = declared_options(JOBS[kind])
-        return {name: NEEDED[name] for name in options if name in NEEDED and options[name].default is REQUIRED}
+        return {name: NEEDED[name] for name in options if name in NEEDED and options[name].default in (REQUIRED, None)}
 
     return python, command_line, study_file
 
@@ -73,7 +73,7 @@ def test_each_option_has_one_default_and_one_help(kind):
     job = getattr(eb, JOBS[kind].__name__)
     flags = {parameter.opts[0]: parameter for parameter in COMMANDS[command_of(kind)].params}
     for name, option in declared_options(job).items():
-        default = inspect.signature(job).parameters[name].default
+        default = None if name == "labeller" else inspect.signature(job).parameters[name].default  # it comes first
         assert f"{name}: {option.help}" in job.__doc__
         if name not in SET_BY_THE_STUDY:
             field = STEPS[kind].model_fields[option.key or name]

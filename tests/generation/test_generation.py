@@ -14,7 +14,8 @@ import toys
 
 import epsball as eb
 from epsball.generation import selection
-from epsball.generation.sampling import SAMPLERS, Generator
+from epsball.generation.samplers import SAMPLERS
+from epsball.generation.sampling import Generator
 
 
 @pytest.fixture(scope="module")
@@ -71,9 +72,9 @@ def test_samplers_give_the_stock_pipelines_images(tmp_path, sampler, options, ou
 def test_a_perfect_denoiser_gives_back_its_data(tmp_path, monkeypatch, sampler, schedule):
     scheduler = diffusers.DDPMScheduler(beta_schedule=schedule, prediction_type="sample")
 
-    def denoise(self, noisy, time):
+    def denoise(self, noisy, time, class_labels):
         """The mean of data from N(0.2, 0.2^2), given the noisy image."""
-        signal = scheduler.alphas_cumprod[time]
+        signal = scheduler.alphas_cumprod[time[0]]
         slope = signal.sqrt() * 0.04 / (signal * 0.04 + 1 - signal)
         return SimpleNamespace(sample=0.2 + slope * (noisy - signal.sqrt() * 0.2))
 
@@ -154,12 +155,16 @@ def test_a_run_does_not_carry_on_with_another_noise_schedule(tmp_path, settings_
         generate(folder, 6, out, sampler="ddim")
 
 
-@pytest.mark.parametrize("sampler", ["dpm-solver", "ddim", "ddpm"])
+@pytest.mark.parametrize("sampler", SAMPLERS)
 def test_shards_record_how_they_were_made(generator, tmp_path, sampler):
     summary = generate(generator, 6, tmp_path, sampler=sampler, seed=4)
     about = json.loads(pq.read_schema(tmp_path / "train-00000.parquet").metadata[b"epsball"])
     assert (about["format_version"], about["sampler"], about["steps"], about["seed"]) == (1, sampler, 3, 4)
-    assert all(about[key] == summary[key] for key in ("spacing", "generator_hash", "labeller_hash"))
+    assert all(about[key] == summary[key] for key in ("spacing", "generator_hash", "labeller_hash", "sampler_settings"))
+    settings = about["sampler_settings"]
+    assert len(settings.get("timesteps") or settings["noise_levels"]) == 3
+    assert {"precision", "rho" if "edm" in sampler else "beta_schedule"} <= settings.keys()
+    json.dumps(summary, allow_nan=False)
     data = eb.dataset(tmp_path)
     images, labels = data.tensors()
     assert (images.shape, data.class_names) == ((6, 3, 16, 16), ["red", "green", "blue"])

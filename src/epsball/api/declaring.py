@@ -39,7 +39,7 @@ class Option:
     written_as: type = str
     """How a command line or a study gives one value. For bool, int and float, it comes from the signature."""
     default: Any = REQUIRED
-    """It comes from the signature."""
+    """It comes from the signature. Give it here only for a parameter that cannot have one, because of its position."""
 
     @property
     def bounds(self) -> dict[str, Any]:
@@ -61,7 +61,8 @@ def declared_options(function: Callable[..., Any]) -> dict[str, Option]:
         match get_args(parameter.annotation):
             case (python_type, Option() as declared):
                 written_as = _PLAIN_TYPES.get(python_type, declared.written_as)
-                options[name] = replace(declared, written_as=written_as, default=parameter.default)
+                default = declared.default if parameter.default is REQUIRED else parameter.default
+                options[name] = replace(declared, written_as=written_as, default=default)
     return options
 
 

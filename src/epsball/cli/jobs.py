@@ -114,7 +114,7 @@ def export(
 
 def generate(loading: Loading, as_json: Json = False, **options: Any) -> None:
     """Make training images with a diffusion model. Run the same command again to carry on."""
-    labeller = loading.load(options.pop("labeller"), options["seed"])
+    labeller = loading.load(options.pop("labeller"), options["seed"]) if "labeller" in options else None
     print_result(eb.generate(labeller, **options), None, as_json)
 
 

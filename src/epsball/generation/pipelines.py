@@ -1,4 +1,4 @@
-"""Opening a diffusers model, if it is of the kind that the samplers are right for."""
+"""Opening a diffusers model, if it is of a kind that the samplers are right for."""
 
 import hashlib
 import json
@@ -9,7 +9,7 @@ from epsball.models.model import hash_weights
 from epsball.runtime.downloads import limit_hub_timeout
 from epsball.runtime.messages import EpsballError, Unavailable, first_line, require
 
-_PIPELINES = ("DDPMPipeline", "DDIMPipeline", "PNDMPipeline", "LDMPipeline")
+_PIPELINES = ("DDPMPipeline", "DDIMPipeline", "PNDMPipeline", "LDMPipeline", "DiTPipeline")
 _PREDICTIONS = ("epsilon", "sample", "v_prediction")
 
 
@@ -20,7 +20,7 @@ def load(name: str) -> Any:
         raise EpsballError("generate needs diffusers: pip install 'epsball[diffusion]'") from None
     limit_hub_timeout()
     loader: Any = diffusers.DiffusionPipeline
-    refusal = f"{name} is not an unconditional diffusion model of DDPM's kind, which the samplers need"
+    refusal = f"{name} is not a diffusion model of DDPM's or EDM's kind, which the samplers need"
     try:
         with warnings.catch_warnings(action="ignore"):  # diffusers hands the Hub's client a retired option
             index = loader.load_config(name)  # before the weights, which may be large
@@ -32,32 +32,55 @@ def load(name: str) -> Any:
         raise
     except Exception as error:  # diffusers and its HTTP client each raise their own types
         raise Unavailable(f"Could not load the diffusion model {name!r}: {first_line(error)}") from error
-    unconditional = isinstance(pipeline.unet, diffusers.UNet2DModel) and pipeline.unet.class_embedding is None
-    require(unconditional, f"{refusal}: it needs a class or a prompt.")
-    _require_ddpm(pipeline, refusal)
+    network = network_of(pipeline)
+    is_unet = isinstance(network, diffusers.UNet2DModel) and network.config.class_embed_type is None
+    require(
+        is_unet or isinstance(network, diffusers.DiTTransformer2DModel),
+        f"{refusal}: it needs a prompt or an embedding, and only a class number can be given.",
+    )
+    _require_known_kind(pipeline, refusal)
     return pipeline
 
 
-def _require_ddpm(pipeline: Any, refusal: str) -> None:
-    unet = pipeline.unet.config
+def network_of(pipeline: Any) -> Any:
+    return pipeline.transformer if hasattr(pipeline, "transformer") else pipeline.unet
+
+
+def decoder_of(pipeline: Any) -> Any:
+    """None, unless the samples are latents."""
+    return pipeline.components.get("vqvae", pipeline.components.get("vae"))
+
+
+def is_edm(pipeline: Any) -> bool:
+    return type(pipeline.scheduler).__name__.startswith("EDM")
+
+
+def class_names(pipeline: Any, classes: int) -> list[str] | None:
+    names = {int(number): name for number, name in (pipeline.config.get("id2label") or {}).items()}
+    return [names[number] for number in range(classes)] if names and names.keys() >= set(range(classes)) else None
+
+
+def _require_known_kind(pipeline: Any, refusal: str) -> None:
+    network = network_of(pipeline).config
     scheduler = pipeline.scheduler
+    decoder = decoder_of(pipeline)
     prediction = scheduler.config.get("prediction_type", "epsilon")
-    channels = pipeline.vqvae.config.out_channels if hasattr(pipeline, "vqvae") else unet.in_channels
+    channels = network.in_channels if decoder is None else decoder.config.out_channels
     require(
-        hasattr(scheduler, "alphas_cumprod") and not scheduler.config.get("use_flow_sigmas"),
+        is_edm(pipeline) or (hasattr(scheduler, "alphas_cumprod") and not scheduler.config.get("use_flow_sigmas")),
         f"{refusal}: its {type(scheduler).__name__} adds noise in another way.",
     )
     require(prediction in _PREDICTIONS, f"{refusal}: its prediction_type is {prediction!r}.")
     require(
-        unet.time_embedding_type != "fourier",
+        network.get("time_embedding_type") != "fourier",
         f"{refusal}: its network takes a noise level in place of a time step, as score models do.",
     )
     require(
-        unet.out_channels in (unet.in_channels, 2 * unet.in_channels),
-        f"{refusal}: its network maps {unet.in_channels} channels to {unet.out_channels}.",
+        network.out_channels in (None, network.in_channels, 2 * network.in_channels),
+        f"{refusal}: its network maps {network.in_channels} channels to {network.out_channels}.",
     )
     require(channels in (1, 3), f"{refusal}: it makes {channels} channels, and pictures have 1 or 3.")
-    require(bool(unet.sample_size), f"{refusal}: its config has no sample_size.")
+    require(bool(network.sample_size), f"{refusal}: its config has no sample_size.")
 
 
 def scheduler_for(pipeline: Any, kind: str, options: dict[str, Any]) -> Any:
@@ -68,7 +91,7 @@ def scheduler_for(pipeline: Any, kind: str, options: dict[str, Any]) -> Any:
     options = options | {"variance_type": _variance_type(pipeline) if kind == "DDPMScheduler" else None}
     if not own.config.get("rescale_betas_zero_snr"):  # not every scheduler knows every schedule by name
         options["trained_betas"] = own.betas.tolist()
-    if hasattr(pipeline, "vqvae"):  # latents do not lie in [-1, 1]
+    if decoder_of(pipeline) is not None:  # latents do not lie in [-1, 1]
         options["clip_sample"] = own.config.get("clip_sample", False)
     return getattr(diffusers, kind).from_config(own.config, **options)
 
@@ -80,16 +103,17 @@ def _variance_type(pipeline: Any) -> str:
     if declared in ("fixed_large", "fixed_small_log"):
         return str(declared)
     # A variance that was learned outright is for steps of one noise level. A place in a range holds for any step.
-    predicts_variance = pipeline.unet.config.out_channels > pipeline.unet.config.in_channels
+    network = network_of(pipeline).config
+    predicts_variance = network.out_channels == 2 * network.in_channels
     return "learned_range" if declared == "learned_range" and predicts_variance else "fixed_small"
 
 
 def settings(pipeline: Any) -> dict[str, str]:
-    """A hash of each thing that decides the images, apart from the denoiser's weights."""
     hashes = {
         f"{part} {key}": hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:8]
         for part, component in pipeline.components.items()
         for key, value in component.config.items()
         if not key.startswith("_")
     }
-    return hashes | ({"vqvae weights": hash_weights(pipeline.vqvae)} if hasattr(pipeline, "vqvae") else {})
+    decoders = {part: component for part, component in pipeline.components.items() if part.endswith("vae")}
+    return hashes | {f"{part} weights": hash_weights(decoder) for part, decoder in decoders.items()}

@@ -51,12 +51,15 @@ class GeneratedShards:
         folder: Path,
         about: dict[str, Any],
         settings: dict[str, str],
+        sampler_settings: dict[str, Any],
         classes: int,
         class_names: Sequence[str] | None,
     ) -> None:
         self._folder = folder
         self._about = {"format_version": FORMAT_VERSION, **about}
         self._settings = settings
+        self._record = self._about | {"sampler_settings": sampler_settings}
+        """Those follow from the rest, apart from the precision, which a later run may change."""
         self._class_names = class_names
         self.counts = torch.zeros(classes, dtype=torch.long)
         self.drawn = 0
@@ -111,7 +114,7 @@ class GeneratedShards:
     def kept(self) -> int:
         return int(self.counts.sum())
 
-    def add(self, id_: int, image: Tensor, label: int, confidence: float) -> None:
+    def add(self, id_: int, image: Tensor, label: int, confidence: float | None) -> None:
         self.counts[label] += 1
         if not process_group().is_main:
             return
@@ -125,17 +128,17 @@ class GeneratedShards:
         features: dict[str, Any] = {"image": {"_type": "Image"}}
         if self._class_names:
             features["label"] = {"_type": "ClassLabel", "names": list(self._class_names)}
-        about = self._about | {"drawn": self.drawn, "generator_settings": self._settings}
+        about = self._record | {"drawn": self.drawn, "generator_settings": self._settings}
         metadata = {"epsball": about, "huggingface": {"info": {"features": features}}}
         content = as_parquet(self._waiting, metadata, row_group_size=1024)
         write_atomically(self._folder / f"train-{self._written:05d}.parquet", content)
         self._written += 1
         self._waiting = []
 
-    def summarise(self, labeller: str) -> dict[str, Any]:
+    def summarise(self, labeller: str | None) -> dict[str, Any]:
         """Writes the summary and a picture of some samples, and returns the summary."""
         summary = {
-            **self._about,
+            **self._record,
             "kind": "generate",
             "images": self.kept,
             "drawn": self.drawn,

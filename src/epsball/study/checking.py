@@ -96,6 +96,8 @@ def _check_options(cell: Cell, resources: Resources) -> None:
         with inside(cell.kind, cell.step, "eps"):
             for eps in several(cell.value("eps")):
                 _check_threat(cell, attacks, eps, norm)
+    if cell.kind == "generate" and (file := python_file(resources.model_entry(cell.value("generator")).model or "")):
+        note(f"This study runs the Python file {file}.")
     with inside(cell.kind, cell.step, "aim"):
         if not (aim := options.get("aim", "0")).isdecimal() and aim not in ("least-likely", "table"):
             raise unknown("aim", aim, ["least-likely", "table", "a class number"])

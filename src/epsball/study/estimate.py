@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from epsball.api.declaring import several
 from epsball.attacks.attack import Attack
-from epsball.generation.sampling import SAMPLERS
+from epsball.generation.samplers import SAMPLERS
 from epsball.models.loading.load import is_from_a_library
 from epsball.runtime.devices import Device, pick_device, pick_dtype
 from epsball.runtime.messages import silenced
@@ -37,7 +37,8 @@ class Estimator:
 
     def seconds(self, cell: Cell, images: int) -> float:
         if cell.kind == "generate":
-            flops = images * _GENERATOR_FLOPS * (cell.value("steps") or SAMPLERS[cell.value("sampler")].steps)
+            sampler = SAMPLERS[cell.value("sampler") or "dpm-solver"]
+            flops = images * _GENERATOR_FLOPS * (cell.value("steps") or sampler.steps) * sampler.passes_per_step
         else:
             flops = sum(map(self._flops, cell.named("model", "sources"))) * _source_forwards(cell, images)
         if cell.kind in ("attack", "transfer"):

@@ -55,6 +55,7 @@ def _arguments(cell: Cell, resources: Resources, absent: dict[str, str]) -> dict
         arguments["norm"] = resources.located(arguments["norm"])
     if cell.kind == "generate":
         arguments["generator"] = resources.model_entry(cell.value("generator")).model
+        arguments.setdefault("labeller", None)
     names = {"data": "images"} | {one.key: name for name, one in declared_options(JOBS[cell.kind]).items() if one.key}
     return {names.get(key, key): value for key, value in arguments.items()}
 
