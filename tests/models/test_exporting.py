@@ -50,7 +50,7 @@ def test_a_trained_folder_as_onnx_keeps_its_size_classes_and_robust_count(cli):
     exported = eb.load("model.onnx")
     assert (exported.class_names, exported.preprocessing.size) == (tuple(NAMES), (16, 16))
     assert not exported.normalisation_is_guess
-    eps = 1.02 * eb.distance("hard", images, attack="deepfool").median
+    eps = eb.distance("hard", images).median
     ours, theirs = (eb.evaluate(one, images, None, eps=eps) for one in ("hard", exported))
     assert 0 < ours.robust.sum() < len(images)
     assert torch.equal(ours.robust, theirs.robust)
