@@ -28,14 +28,14 @@ def contents(folder):
 
 @pytest.mark.parametrize("epochs_done", [0, 1])
 def test_the_old_model_stays_until_its_replacement_is_finished(tmp_path, epochs_done):
-    old, before, train_epoch = train(tmp_path).model, contents(tmp_path), loop.Trainer._train_epoch
+    old, before, train_epoch = train(tmp_path).model, contents(tmp_path), loop.Learner.train_epoch
 
-    def fail(trainer, *arguments):
-        if len(trainer.history) == epochs_done:
+    def fail(learner, phase, phase_index, epoch, *arguments):
+        if epoch == epochs_done:
             raise KeyboardInterrupt
-        return train_epoch(trainer, *arguments)
+        return train_epoch(learner, phase, phase_index, epoch, *arguments)
 
-    with mock.patch.object(loop.Trainer, "_train_epoch", fail), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(loop.Learner, "train_epoch", fail), pytest.raises(KeyboardInterrupt):
         train(tmp_path, seed=1, overwrite=True)
     assert contents(tmp_path) == before
     new = train(tmp_path, seed=1, overwrite=True)

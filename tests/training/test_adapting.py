@@ -11,10 +11,12 @@ import epsball as eb
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["vgg11_bn", "resnet18", "wide_resnet50_2", "vit_b_16", "swin_t", "convnext_tiny"])
+@pytest.mark.parametrize(
+    "name", ["vgg11_bn", "resnet18", "wide_resnet50_2", "vit_b_16", "swin_t", "convnext_tiny", "maxvit_t"]
+)
 def test_the_papers_architectures_take_real_steps(name):
     gc.collect()  # the last case's traceback and mock hold gigabytes in a cycle
-    model = eb.load(f"torchvision:{name}", pretrained=False, size=224 if name == "vit_b_16" else 32)
+    model = eb.load(f"torchvision:{name}", pretrained=False, size=224 if name in ("vit_b_16", "maxvit_t") else 32)
     options = {"count": 7, "epochs": 1, "batch_size": 3, "validation": 1, "learning_rate": 1e-5, "averaging": 0}
     trainer = trainer_after("fast-fgsm", model, optimiser="adamw", **options)
     before, after = (trainer.weights[when] for when in ("before", "last"))
@@ -25,7 +27,7 @@ def test_the_papers_architectures_take_real_steps(name):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param("cifar-resnet18", marks=pytest.mark.slow), "cifar-wrn-10-1", "cifar-mixer"]
+    "name", [pytest.param("cifar-resnet18", marks=pytest.mark.slow), "cifar-wrn-10-1", "cifar-mixer", "cifar-maxvit-2"]
 )
 def test_built_in_architectures_train_and_load_again(name, tmp_path):
     result = train(model=name, count=12, epochs=1, batch_size=4, validation=2, optimiser="adamw", eps=0.5, out=tmp_path)

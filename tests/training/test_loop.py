@@ -29,24 +29,6 @@ def test_the_test_set_has_no_say_in_the_weights():
     assert first.summary["images"] == 20
 
 
-def test_a_collapse_is_named_and_the_epoch_before_it_is_kept(tmp_path):
-    weights, scores = [], iter([0.35, 0.41, 0.43, 0.01, 0.0])
-
-    def multi_step(fast_model, *_):
-        weights.append(fast_model.classifier.model.fingerprint())
-        return 0.9, next(scores)
-
-    with (
-        mock.patch.object(validation, "clean_and_multi_step_accuracy", multi_step),
-        mock.patch.object(validation, "accuracy", side_effect=lambda *_: 0.5 + len(weights) / 10),
-        pytest.warns(eb.EpsballWarning, match="collapsed at epoch 4.*catastrophic"),
-    ):
-        result = train("fast-fgsm", epochs=5, eps=0.5, out=tmp_path)
-    assert result.summary["kept_epoch"] == 3
-    assert result.model.fingerprint() == eb.load(tmp_path).fingerprint() == weights[2]
-    assert eb.load(tmp_path, weights=tmp_path / "last.safetensors").fingerprint() == weights[4]
-
-
 def test_label_leaking_is_named():
     with (
         mock.patch.object(validation, "accuracy", return_value=1),

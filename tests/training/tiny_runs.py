@@ -8,8 +8,8 @@ import toys
 
 import epsball as eb
 from epsball.training import validation
-from epsball.training.loop import Trainer
 from epsball.training.step import Backpropagation
+from epsball.training.trainer import Trainer
 
 UNTRAINED = f"{toys.__file__}:untrained"
 
@@ -31,7 +31,7 @@ def trainer_after(*arguments, validated=False, **options):
         run(trainer, after_epoch)
         raise Trained(trainer)
 
-    unmeasured = mock.patch.multiple(validation, accuracy=lambda *_: 0, clean_and_multi_step_accuracy=lambda *_: (0, 0))
+    unmeasured = mock.patch.object(validation, "check", return_value=validation.Figures(0, 0, 0, 0))
     with (
         mock.patch.object(Trainer, "run", run_and_stop),
         nullcontext() if validated else unmeasured,

@@ -40,6 +40,13 @@ def train(
     ] = None,
     source: Annotated[options.ModelLike | None, Option("The model that the recipe 'transferred' attacks.")] = None,
     validation: Annotated[int | None, Option("Training images held out to choose the best epoch.", ge=1)] = None,
+    validation_data: Annotated[
+        "eb.Dataset | str | PathLike[str] | None", Option("Other images to choose it with, so that none is held out.")
+    ] = None,
+    max_clean_drop: Annotated[
+        float | None,
+        Option("Keep the most robust weights that lose at most this much clean accuracy, such as 0.03.", ge=0, lt=1),
+    ] = None,
     test: Annotated[
         "eb.Dataset | str | PathLike[str] | None",
         Option("Data for the final figures. Default: the test split, or else the held-out images."),
@@ -64,7 +71,15 @@ def train(
     stages.require_inputs(phases, generated=generated, generated_share=generated_share, source=source)
     with jobs.running("train", seed=seed, precision=precision, device=device, allow_low_accuracy=True) as job:
         inputs = stages.load(
-            model, images, labels, generated=generated, test=test, source=source, validation=validation, device=device
+            model,
+            images,
+            labels,
+            generated=generated,
+            test=test,
+            source=source,
+            validation=validation,
+            validation_data=validation_data,
+            device=device,
         )
         plan = make_plan(
             phases,
@@ -82,6 +97,7 @@ def train(
             augment=augment,
             generated_share=generated_share,
             seed=seed,
+            max_clean_drop=max_clean_drop,
         )
         trainer = stages.prepare(inputs, plan, test_limit, precision)
 
@@ -91,7 +107,7 @@ def train(
             overwrite,
             inputs.data,
             [inputs.adapted.model, *sources],
-            other_inputs=[one for one in (inputs.test, inputs.generated) if one is not None],
+            other_inputs=[one for one in (inputs.test, inputs.validation, inputs.generated) if one is not None],
             lasting=checkpoints.FILES,
         )
         if folder is not None:

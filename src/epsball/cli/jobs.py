@@ -96,8 +96,8 @@ def train(
 ) -> None:
     """Train a robust model. Run the same command again to carry on after an interruption."""
     images = data.open(training=True)
-    if "test" in options:
-        options["test"] = data.open_test(options["test"])
+    for key in options.keys() & {"test", "validation_data"}:
+        options[key] = data.open_test(options[key])
     model = loading.load(options.pop("model"), options["seed"], pretrained=not fresh)
     print_result(eb.train(model, images, out=out, **options).summary, out, as_json)
 

@@ -74,7 +74,7 @@ class Resources:
             self._place(entry),
             self.path(entry.labels) if entry.labels and entry.labels.lower() != NO_TABLE else entry.labels,
             **entry.model_dump(include={"label_base", "image_column", "label_column", "split_column"}),
-            training=cell.kind in ("train", "heads") and key != "test",
+            training=cell.kind in ("train", "heads") and key not in ("test", "validation_data"),
             **(chosen if key == "data" else {}),
         )
 

@@ -21,7 +21,7 @@ JOBS: dict[str, Callable[..., Any]] = {
 }
 """The function that each kind of step calls."""
 MODEL_KEYS = ("model", "sources", "targets", "source", "labeller")
-DATA_KEYS = ("data", "test", "generated")
+DATA_KEYS = ("data", "test", "validation_data", "generated")
 SUBSET_KEYS = tuple(declared_options(Subset))
 SET_BY_THE_STUDY = ("seed", "device", "out", "overwrite", "allow_low_accuracy")
 

@@ -13,9 +13,9 @@ from epsball.runtime.devices import is_out_of_memory
 from epsball.runtime.distributed import process_group
 from epsball.runtime.files import CARD, write_atomically
 from epsball.runtime.messages import EpsballError, first_line, note, option, require
-from epsball.training.loop import Trainer
+from epsball.training.trainer import Trainer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RESUME = "resume.pt"
 FILES = (RESUME, CARD, trained.BEST, trained.LAST)
 
@@ -42,7 +42,7 @@ def resume(trainer: Trainer, folder: Path) -> None:
     require(state["format_version"] <= FORMAT_VERSION, f"{folder} was written by a newer epsball. Upgrade it.")
     if state.get("run", trainer.identity) != trainer.identity:
         raise _cannot_carry_on(folder, "belongs to another run")
-    trainer.load_state_dict(state)
+    trainer.load_state_dict({"collapses": []} | state)  # format 1 had none
     process_group().on_main(lambda: _save_weights(trainer, folder))
     note(f"Carrying on after epoch {len(trainer.history)}.")
 

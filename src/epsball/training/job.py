@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from epsball.attacks.attack import describe
 from epsball.core.batch import evenly_spread
 from epsball.core.hashing import digest
 from epsball.data.dataset import Dataset
@@ -20,10 +19,10 @@ from epsball.models.signature import Identity
 from epsball.runtime.devices import Device
 from epsball.runtime.messages import option, require, silenced, warn
 from epsball.training.adapting import Adapted, adapt, private_copy
-from epsball.training.loop import Trainer
 from epsball.training.plan import Plan
 from epsball.training.recipes import Phase
-from epsball.training.training_data import ImageSet, TrainingData, held_out_count, read_images, split
+from epsball.training.trainer import Trainer
+from epsball.training.training_data import MOST_HELD_OUT, ImageSet, TrainingData, held_out_count, read_images, split
 
 
 def require_inputs(phases: Sequence[Phase], *, generated: Any, generated_share: float | None, source: Any) -> None:
@@ -42,8 +41,9 @@ class Inputs:
     data: Dataset
     generated: Dataset | None
     test: Dataset | None
+    validation: Dataset | None
     held_out: int
-    """How many of the data's images choose the best epoch."""
+    """How many of the data's images choose the best epoch, if `validation` does not."""
     adapted: Adapted
     source: Model | None
     """The model that transferred examples are made on."""
@@ -60,6 +60,7 @@ def load(
     test: Any,
     source: ModelLike | None,
     validation: int | None,
+    validation_data: Any,
     device: Device,
 ) -> Inputs:
     """Opens the data, and fits a copy of the model to its classes."""
@@ -70,7 +71,10 @@ def load(
         test = dataset(test).beside(data)
     elif data.test:
         test = data.test()
-    held_out = held_out_count(len(data), validation)
+    if validation_data is not None:
+        require(validation is None, f"Give {option('validation')} or {option('validation_data')}, and not both.")
+        validation_data = dataset(validation_data).beside(data)
+    held_out = held_out_count(len(data), validation) if validation_data is None else 0
     original = with_best_normalisation(as_model(as_trainee(model)), data, device)
     with silenced():  # a model may hold tensors that cannot be moved to the device
         place = diagnose(original, data.read(data.rows[:1], original.preprocessing), device).device
@@ -84,7 +88,7 @@ def load(
             f"The source {source_model.name} must have the data's classes. Train it on the data first.",
         )
         require_same_classes(pair, "Training on transferred examples")
-    return Inputs(data, generated, test, held_out, adapted, source_model, place, example)
+    return Inputs(data, generated, test, validation_data, held_out, adapted, source_model, place, example)
 
 
 def prepare(inputs: Inputs, plan: Plan, test_limit: int, precision: str) -> Trainer:
@@ -94,6 +98,8 @@ def prepare(inputs: Inputs, plan: Plan, test_limit: int, precision: str) -> Trai
         return read_images(data, inputs.adapted.model, inputs.device, title)
 
     real, held_out = split(read(inputs.data, "training images"), inputs.held_out, plan.seed)
+    if inputs.validation is not None:
+        held_out = read(_spread(inputs.validation, MOST_HELD_OUT), "validation images")
     if inputs.test is None:
         warn("There is no test data, so the figures come from the held-out images that also chose the best epoch.")
     test = held_out if inputs.test is None else read(_spread(inputs.test, test_limit), "test images")
@@ -110,9 +116,10 @@ def identity(inputs: Inputs, trainer: Trainer) -> dict[str, Any]:
     model, source = inputs.adapted.model, inputs.source
     real, generated = trainer.data.real, trainer.data.generated
     return {
-        "plan": describe(trainer.plan),
+        "plan": trainer.plan.described(),
         "held_out": inputs.held_out,
         "data": digest(real.pixels, real.labels),
+        "validation": inputs.validation and digest(*trainer.data.validation.take(slice(None))),
         "generated": generated and digest(generated.pixels, generated.labels),
         "models": [_starting_point(model, inputs.adapted.fresh), source and source.fingerprint()],
         "computation": [

@@ -1,6 +1,7 @@
 """Optimisers, their schedule, and weight averaging."""
 
 import math
+from functools import reduce
 from typing import Any
 
 import torch
@@ -86,10 +87,14 @@ def _orthogonalised(matrix: Tensor, options: dict[str, Any]) -> Tensor:
         return _orthogonalised(matrix.T, options).T
     linear, cubic, quintic = options["ns_coefficients"]
     matrix = matrix / matrix.norm().clamp_min(options["eps"])
+    # Each step multiplies by a polynomial of the small Gram matrix, so the wide one is needed only twice.
+    gram = matrix @ matrix.T
+    factors: list[Tensor] = []
     for _ in range(options["ns_steps"]):
-        gram = matrix @ matrix.T
-        matrix = matrix.addmm(gram.addmm(gram, gram, beta=cubic, alpha=quintic), matrix, beta=linear)
-    return matrix
+        gram = factors[-1] @ gram @ factors[-1] if factors else gram
+        factors.append(gram.addmm(gram, gram, beta=cubic, alpha=quintic))
+        factors[-1].diagonal().add_(linear)
+    return reduce(torch.matmul, factors) @ matrix
 
 
 def _as_matrix(weight: Tensor) -> Tensor:

@@ -1,8 +1,10 @@
 """A training job's options, with every default settled."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
+from epsball.attacks.attack import describe
 from epsball.core.threats import THREATS, Amount, Threat, parse_amount, parse_threat
 from epsball.runtime.messages import require
 from epsball.training.adapting import Adapted
@@ -33,6 +35,19 @@ class Plan:
     generated_share: float
     ramps_eps: bool
     seed: int
+    balance: bool = False
+    max_clean_drop: float | None = None
+
+    def described(self) -> dict[str, Any]:
+        """Settings with a default are left out while they have it, so a plan of format 1 reads as it was stored."""
+        unset = [field.name for field in fields(self) if getattr(self, field.name) is field.default]
+        return {name: value for name, value in describe(self).items() if name not in unset}
+
+    def deciding_figure(self, phase_index: int) -> str:
+        """The held-out figure that chooses a phase's epoch. Plain accuracy would reward giving up a rare class."""
+        if self.phases[phase_index].search is None:
+            return "clean_accuracy"
+        return "balanced_accuracy" if self.balance else "pgd_accuracy"
 
     def threat(self, phase: Phase) -> Threat:
         eps = phase.eps or 0
@@ -81,12 +96,15 @@ def make_plan(
     augment: str,
     generated_share: float | None,
     seed: int,
+    max_clean_drop: float | None,
 ) -> Plan:
     """Settles the options that were left open, from the model and from the numbers of `real` and `generated` images."""
     first = phases[0]
     as_paper = all(phase.paper_eps is not None for phase in phases)
-    # The paper fine-tunes each model for 5 epochs before it hardens it for 10.
-    prepares = as_paper and (adapted.new_head or adapted.fresh) and first.search is not None
+    # The paper fine-tunes each model for 5 epochs before it hardens it for 10. A drop needs a height too.
+    prepares = (
+        (as_paper or max_clean_drop is not None) and (adapted.new_head or adapted.fresh) and first.search is not None
+    )
     if prepares:
         phases = [replace(parse_recipe("clean")[0], epochs=math.ceil(epochs_of(first) / 2), eps=first.eps), *phases]
     optimiser = optimiser or ("adamw" if as_paper else "muon")
@@ -112,4 +130,5 @@ def make_plan(
         generated_share=generated_share,
         ramps_eps=not as_paper,
         seed=seed,
+        max_clean_drop=max_clean_drop,
     )

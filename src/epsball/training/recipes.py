@@ -11,6 +11,7 @@ from epsball.training.losses import Generalised, Mart, Standard, Trades, Trainin
 from epsball.training.searches import KurakinBim, NoisyFgsm
 
 _PHASE_OPTIONS = ("epochs", "eps", "clean")
+_STRONGER_STEPS = (3, 10)
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,16 @@ class Phase:
     def __post_init__(self) -> None:
         require(self.epochs is None or self.epochs >= 1, f"A phase needs at least 1 epoch, not {self.epochs}.")
         require(0 <= self.clean <= 1, f"clean is a probability, not {self.clean}.")
+
+    def stronger(self) -> "Phase | None":
+        """The same with more steps of attack, for after a collapse. The paper's regimes stay as they are."""
+        if self.search is None or self.paper_eps is not None or self.examples != "fresh":
+            return None
+        steps = next((steps for steps in _STRONGER_STEPS if steps > self.search.steps), None)
+        if steps is None:
+            return None
+        name = f"{self.name.partition(' ')[0]} with {steps} steps of PGD"
+        return replace(self, name=name, search=Ascent(steps=steps, random_start=True))
 
 
 _FGSM = Phase(search=Ascent(steps=1, share=1), paper_eps=0.1)

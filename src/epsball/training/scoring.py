@@ -1,26 +1,28 @@
 """How robust a model is before and after training."""
 
-from dataclasses import asdict
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
-from epsball.attacks.attack import describe
 from epsball.core.stats import wilson
-from epsball.data.dataset import from_tensors
+from epsball.data.dataset import Dataset, from_tensors
 from epsball.data.loading import dataset
 from epsball.evaluation.robustness.job import Robustness
 from epsball.evaluation.settings import Settings
 from epsball.evaluation.transfer.rates import paired_change
 from epsball.results.outputs import Example
 from epsball.results.shards import ShardStore
-from epsball.runtime.messages import silenced, some_of, warn
+from epsball.runtime.messages import logger, option, silenced, some_of, warn
 from epsball.training import validation
-from epsball.training.loop import Trainer
-from epsball.training.training_data import relabelled
+from epsball.training.keeping import Epoch
+from epsball.training.trainer import Trainer
+from epsball.training.training_data import ImageSet, relabelled
 
 _FEWEST_OF_A_CLASS = 10
 _SHOWN_IMAGES = 2
+_MISLED = 0.08
+"""A gap between two accuracies that should agree, which is worth a warning."""
 
 
 def measure(
@@ -30,14 +32,18 @@ def measure(
     plan, data = trainer.plan, trainer.data
     rows, summary, examples = _before_and_after(trainer, settings, shards, illustrated)
     summary |= {
-        "plan": describe(plan),
-        "history": [asdict(epoch) for epoch in trainer.history],
+        "plan": plan.described(),
+        "history": [epoch.stored() for epoch in _with_kept_epoch_confirmed(trainer, settings, shards)],
+        "collapses": [epoch.stored() for epoch in trainer.collapses],
         "kept_epoch": trainer.kept_epoch,
         "training_images": len(data.real),
         "held_out_images": len(data.validation),
         "generated_images": len(data.generated or ()),
-        "training_seconds": sum(epoch.seconds for epoch in trainer.history),
+        "training_seconds": sum(epoch.seconds for epoch in (*trainer.history, *trainer.collapses)),
     }
+    if plan.max_clean_drop is not None:
+        summary["least_clean_accuracy"] = trainer.least_clean
+        _warn_of_the_limit(trainer, summary)
     if data.unseen_generated is not None and plan.phases[-1].examples == "generated":  # the paper's "DDPM accuracy"
         labeller = trainer.fast_model_of(trainer.model_with("phase start")).classifier
         unseen = relabelled(data.unseen_generated, labeller)
@@ -49,6 +55,47 @@ def measure(
     return rows, summary, examples
 
 
+def _with_kept_epoch_confirmed(trainer: Trainer, settings: Settings, shards: ShardStore) -> list[Epoch]:
+    """The history, in which the kept epoch has the fast suite's figure, as `evaluate` would give it."""
+    history = list(trainer.history)
+    kept = history[trainer.kept_epoch - 1]
+    if not trainer.kept_epoch or kept.balanced_accuracy is None:  # an epoch of format 1 stays as it was stored
+        return history
+    threat = trainer.plan.threat(trainer.plan.phases[-1])
+    with silenced():
+        data = _as_dataset(trainer.data.validation)
+        work = Robustness.prepare(trainer.model_with("best"), data, [threat], "fast", settings, shards, False)
+        robust = work.run()[1]["robust_accuracy"]
+    logger.info(f"Epoch {kept.epoch} is kept; held out, by the fast suite: robust {robust:.1%}")
+    if kept.pgd_accuracy - robust > _MISLED:
+        warn(
+            f"Epoch {kept.epoch}'s check found {kept.pgd_accuracy:.0%} robust, and the fast suite {robust:.0%}. "
+            "The other epochs' figures may be too high as well. Try a recipe with more steps, such as pgd."
+        )
+    history[kept.epoch - 1] = replace(kept, pgd_accuracy=robust)
+    return history
+
+
+def _warn_of_the_limit(trainer: Trainer, summary: dict[str, Any]) -> None:
+    limit = trainer.plan.max_clean_drop or 0
+    if not trainer.kept_epoch:
+        warn(
+            f"No epoch was within {option('max_clean_drop', limit)}, so the starting weights are kept, and are no more "
+            "robust than they were. Allow a larger drop, or lower the learning rate."
+        )
+    if trainer.least_clean + limit > summary["before"]["clean_interval"][1] + _MISLED:
+        warn(
+            f"The starting model is right on {trainer.least_clean + limit:.0%} of the held-out images and on "
+            f"{summary['before']['clean_accuracy']:.0%} of the test images. If it was trained on the held-out ones, "
+            f"the limit was stricter than you meant. Give images that it has not seen as {option('validation_data')}."
+        )
+
+
+def _as_dataset(images: ImageSet) -> Dataset:
+    pixels, labels = images.take(slice(None))
+    return dataset(from_tensors(pixels.cpu()), labels)
+
+
 def _before_and_after(
     trainer: Trainer, settings: Settings, shards: ShardStore, illustrated: bool
 ) -> tuple[pd.DataFrame, dict[str, Any], list[Example]]:
@@ -57,8 +104,7 @@ def _before_and_after(
     attack, search = (phase.name, phase.search) if phase.search else ("fgsm", validation.FGSM)
     threat = trainer.plan.threat(phase)
     test = trainer.data.test
-    pixels, labels = test.take(slice(None))
-    data = dataset(from_tensors(pixels.cpu()), labels)
+    data = _as_dataset(test)
     tables = {}
     summaries = {}
     examples = []

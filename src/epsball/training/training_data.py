@@ -22,7 +22,7 @@ from epsball.runtime.messages import EpsballError, require, warn
 from epsball.runtime.progress import bar
 from epsball.training.step import perturbed
 
-_MOST_HELD_OUT = 1000
+MOST_HELD_OUT = 1000
 _MOST_IN_MEMORY = 2**31
 _VALUES_AT_ONCE = 2**21
 
@@ -68,7 +68,7 @@ def read_images(data: Dataset, model: Model, device: torch.device, title: str) -
 
 
 def held_out_count(images: int, wanted: int | None) -> int:
-    count = max(min(_MOST_HELD_OUT, images // 10), 1) if wanted is None else wanted
+    count = max(min(MOST_HELD_OUT, images // 10), 1) if wanted is None else wanted
     require(1 <= count <= images - 2, f"Cannot hold out {count} of {images} images and train on the rest.")
     return count
 

@@ -1,8 +1,8 @@
 """The check after each epoch, on images held out from training."""
 
 from dataclasses import dataclass, replace
-from itertools import chain
 
+import torch
 from torch import Tensor
 
 from epsball.attacks.attack import Attack
@@ -13,31 +13,60 @@ from epsball.core.losses import Goal
 from epsball.core.preprocessing import Preprocessing
 from epsball.core.threats import Threat
 from epsball.data.dataset import from_tensors
+from epsball.evaluation.robustness.stages import SMOOTHED
+from epsball.evaluation.robustness.state import EvaluationState
+from epsball.evaluation.robustness.suites import SUITES
 from epsball.evaluation.runner import AttackRun, Runner, shared_map
 from epsball.evaluation.samples import Samples
 from epsball.evaluation.settings import Settings
 from epsball.models.fast.model import FastModel
 from epsball.results.shards import ShardStore, ShardTable
-from epsball.runtime.messages import warn
+from epsball.runtime.messages import silenced, warn
 from epsball.training.training_data import ImageSet
 
 FGSM = Ascent(steps=1, share=1)
-_MULTI_STEP = parse_attack("apgd(steps=10)")
-_AS_GOOD = 0.005
-"""A later epoch that is this close to the best is preferred, since the difference is noise."""
+_SHORT = "anneal(steps=10,start=centre)"
+_FEWEST_RETRIED = 16
+_SUSPICIOUS_SHARE = 0.25
+"""Of the short attack's survivors, a longer one breaks a few percent on an honest model."""
 
 
 @dataclass(frozen=True)
-class Epoch:
-    epoch: int
-    """Counted from 1 over all phases."""
-    phase: str
-    loss: float
-    clean_accuracy: float
-    fgsm_accuracy: float
-    pgd_accuracy: float
-    seconds: float
-    """Of training, without this check."""
+class Figures:
+    clean: float
+    fgsm: float
+    robust: float
+    balanced: float
+    """The mean of the classes' robust accuracies."""
+
+
+def check(fast_model: FastModel, images: ImageSet, threat: Threat, seed: int) -> Figures:
+    """A short attack on smoothed gradients, and where there is a sign that it was fooled, the whole fast suite."""
+    runner = _runner(images, fast_model, seed)
+    labels = images.labels[images.rows]
+    state = EvaluationState(runner, runner.classify_clean([fast_model.classifier])[0], labels, lambda *_: None, False)
+    clean = _share(state.robust)
+    fgsm = accuracy(fast_model, images, FGSM, threat, seed)
+    with silenced():  # the final evaluation reports such findings once
+        if threat.eps > 0:
+            state.begin("Checking the held-out images", threat)
+            state.attack(parse_attack(_SHORT), fast_model)
+            if state.robust.any() and (_share(state.robust) < fgsm / 2 or _breaks_on_retrying(state, fast_model)):
+                SUITES["fast"].run(state, threat)
+    by_class = torch.stack([state.robust[labels == label].double().mean() for label in labels.unique()])
+    return Figures(clean, fgsm, _share(state.robust), float(by_class.mean()))
+
+
+def _breaks_on_retrying(state: EvaluationState, fast_model: FastModel) -> bool:
+    """Masked gradients leave survivors that a longer run from another start breaks. A tenth of them are tried."""
+    survivors = state.survivors()
+    sample = survivors[state.shuffled(survivors, "retry")[: max(len(survivors) // 10, _FEWEST_RETRIED)]]
+    state.attack(parse_attack(SMOOTHED), fast_model, sample)
+    return _share(~state.robust[sample]) >= _SUSPICIOUS_SHARE or not state.had_gradient[survivors].all()
+
+
+def _share(marks: Tensor) -> float:
+    return int(marks.sum()) / len(marks)
 
 
 def accuracy(fast_model: FastModel, images: ImageSet, search: Ascent | None, threat: Threat, seed: int) -> float:
@@ -55,40 +84,11 @@ def accuracy(fast_model: FastModel, images: ImageSet, search: Ascent | None, thr
     return sum(shared_map(count_right, runner.pools())) / len(images)
 
 
-def clean_and_multi_step_accuracy(fast_model: FastModel, images: ImageSet, threat: Threat, seed: int) -> list[float]:
-    runner = _runner(images, fast_model, seed)
-    labels = images.labels[images.rows]
-    is_right = runner.classify_clean([fast_model.classifier])[0].most == labels
-    run = AttackRun(Attacker(fast_model, _MULTI_STEP, threat, seed, white_box=True), ShardTable(), "a few solved")
-    pools = [pool[is_right[pool]] for pool in runner.pools()]
-    records = chain(*shared_map(lambda pool: runner.attack(run, pool, Goal(labels[pool])), pools))
-    return [int(is_right.sum()) / len(images), sum(not record["solved"] for record in records) / len(images)]
-
-
 def _runner(images: ImageSet, fast_model: FastModel, seed: int) -> Runner:
     """Nothing is stored, since the weights change with every epoch."""
     data = replace(from_tensors(images.pixels), rows=images.rows.tolist())
-    return Runner(Samples(data, fast_model.classifier, Preprocessing(), None, None), Settings(seed), ShardStore())
-
-
-def epoch_to_keep(epochs: list[Epoch], adversarial: bool) -> int:
-    """The best of one phase's epochs."""
-    scores = [epoch.pgd_accuracy if adversarial else epoch.clean_accuracy for epoch in epochs]
-    return [epoch.epoch for epoch, score in zip(epochs, scores, strict=True) if score >= max(scores) - _AS_GOOD][-1]
-
-
-def warn_of_collapse(epochs: list[Epoch]) -> None:
-    """Names the first of one phase's epochs at which multi-step accuracy fell to under half of its best."""
-    for index, epoch in enumerate(epochs[1:], 1):
-        best = max(epochs[:index], key=lambda earlier: earlier.pgd_accuracy)
-        if best.pgd_accuracy >= 0.1 and epoch.pgd_accuracy < best.pgd_accuracy / 2:
-            overfit = epoch.fgsm_accuracy >= best.fgsm_accuracy
-            cause = "FGSM accuracy did not, which is catastrophic overfitting. Use n-fgsm or pgd"
-            warn(
-                f"Robustness collapsed at epoch {epoch.epoch}: multi-step accuracy fell from {best.pgd_accuracy:.0%} "
-                f"to {epoch.pgd_accuracy:.0%}. {cause if overfit else 'Try a lower learning rate or a smaller eps'}."
-            )
-            return
+    samples = Samples(data, fast_model.classifier, Preprocessing(), None, None)
+    return Runner(samples, Settings(seed), ShardStore(), inspect=True)
 
 
 def warn_of_leaking(clean: float, attacked: float, attack: str) -> None:

@@ -31,7 +31,7 @@ class Effort:
 FAST = Effort(safety=2, close_call=0.03, always_ranked=2, most_passes=1600, square_patience=625)
 THOROUGH = Effort(safety=4, close_call=0.4, always_ranked=9, most_passes=25_600, square_patience=5000)
 
-_SMOOTHED = "anneal(spread=3,width=0.35)"
+SMOOTHED = "anneal(spread=3,width=0.35)"
 _FIRST_ROUND = 200
 """Passes for each pair."""
 
@@ -51,7 +51,7 @@ def gradient_stages(state: EvaluationState, model: FastModel, threat: Threat, ef
 
     sweep = partial(Pairs.sweep, safety=effort.safety, least=effort.close_call)
     state.begin("Smoothed margin", threat)
-    reach = sweep(targeted, parse_attack(_SMOOTHED), model)
+    reach = sweep(targeted, parse_attack(SMOOTHED), model)
 
     state.begin("APGD-T", threat)
     reach = max(reach, sweep(targeted, parse_attack("apgd-dlr"), model, expected=reach))
@@ -88,7 +88,7 @@ def _restart(pairs: Pairs, model: FastModel, reach: float, effort: Effort) -> No
 
     Short smoothed runs win on some models, and long plain ones on others. The last round's winner gets most.
     """
-    attacks = [parse_attack(_SMOOTHED), parse_attack("apgd+margin")]
+    attacks = [parse_attack(SMOOTHED), parse_attack("apgd+margin")]
     shares = [0.5, 0.5]
     passes = _FIRST_ROUND
     while passes <= effort.most_passes / 2:

@@ -10,22 +10,25 @@ from epsball.core.preprocessing import Preprocessing
 from epsball.models.model import Model
 from epsball.runtime.messages import require, unknown
 
-NAMES = ("cifar-resnet18", "cifar-wrn-28-10", "cifar-cnn", "cifar-mixer", "cifar-resmlp", "cifar-vit")
+NAMES = ("cifar-resnet18", "cifar-wrn-28-10", "cifar-cnn", "cifar-mixer", "cifar-resmlp", "cifar-vit", "cifar-maxvit-1")
 _CLASSES = 10
 _WIDE = re.compile(r"cifar-wrn-(\d{2})-([1-9]\d?)")
+_MAXVIT = re.compile(r"cifar-maxvit-([1-9])")
 
 
 def check_name(name: str) -> None:
-    """A wide ResNet may have any depth and width, as in cifar-wrn-16-4."""
+    """A wide ResNet may have any depth and width, as in cifar-wrn-16-4, and a MaxViT any width."""
     if wide := _WIDE.fullmatch(name):
         require(int(wide[1]) % 6 == 4 and int(wide[1]) > 4, "A wide ResNet's depth is 10, 16, 22, 28, 34, ...")
-    elif name not in NAMES:
+    elif name not in NAMES and not _MAXVIT.fullmatch(name):
         raise unknown("model", name, NAMES)
 
 
 def by_name(name: str) -> Model:
     if wide := _WIDE.fullmatch(name):
         network = _wide_resnet(int(wide[1]), int(wide[2]))
+    elif maxvit := _MAXVIT.fullmatch(name):
+        network = _maxvit(int(maxvit[1]))
     else:
         network = {"cifar-resnet18": _resnet18, "cifar-cnn": _cnn}.get(name, partial(_of_patches, name))()
     return Model(network, name, Preprocessing((32, 32), 3), mean=0.5, std=0.25)
@@ -42,6 +45,16 @@ def _of_patches(name: str) -> nn.Module:
         block: Any = partial(ResBlock, init_values=0.1)
         return MlpMixer(**shape, num_blocks=4, embed_dim=96, mlp_ratio=2, block_layer=block, norm_layer=Affine)
     return MlpMixer(**shape, num_blocks=8, embed_dim=96, mlp_ratio=(1, 2))
+
+
+def _maxvit(widening: int) -> nn.Module:
+    """The first two stages of MaxViT (Tu et al., 2022), with windows and grids of 4 x 4."""
+    from timm.models.maxxvit import MaxxVit, MaxxVitCfg, MaxxVitTransformerCfg
+
+    width = 32 * widening
+    attention = MaxxVitTransformerCfg(window_size=(4, 4), grid_size=(4, 4))
+    config = MaxxVitCfg((width, 2 * width), (2, 2), ("M", "M"), stem_width=width, transformer_cfg=attention)
+    return MaxxVit(config, img_size=32, num_classes=_CLASSES)
 
 
 def _cnn() -> nn.Module:

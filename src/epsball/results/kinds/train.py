@@ -11,7 +11,7 @@ from epsball.results.report.layout import Measurement, Quantity, points, with_in
 _CURVES = (
     ("clean_accuracy", "Clean", "#777"),
     ("fgsm_accuracy", "FGSM", "#e09b00"),
-    ("pgd_accuracy", "Multi-step", charts.BLUE),
+    ("pgd_accuracy", "Robust", charts.BLUE),
 )
 
 
@@ -64,7 +64,31 @@ class TrainingReport(MeasuredReport):
         for title, key, interval in self.comparisons():
             sides = [with_interval(side[f"{key}_accuracy"], side[interval]) for side in (run["before"], run)]
             table.append([title, *sides, points(run["changes"][key]["difference"])])
-        return [f"Kept epoch {run['kept_epoch']}. Tested with {self.setting()}", table, *self.no_answer_lines()]
+        return [f"Kept {self.kept()}. Tested with {self.setting()}", table, *self.no_answer_lines()]
+
+    def kept(self) -> str:
+        return f"epoch {epoch}" if (epoch := self.summary["kept_epoch"]) else "the starting weights"
+
+    def trade_off(self) -> str:
+        """Robust against clean accuracy, for the epochs that were checked at the last phase's budget."""
+        run = self.summary
+        phases = run["plan"]["phases"]
+        epochs = run["history"][sum(phase["epochs"] for phase in phases[:-1]) :]
+        figure = charts.percent_plot(
+            "robust accuracy", f"{run['held_out_images']} held-out images", "Clean accuracy (%)"
+        )
+        (axes,) = figure.axes
+        places = {row["epoch"]: (100 * row["clean_accuracy"], 100 * row["pgd_accuracy"]) for row in epochs}
+        axes.plot(*zip(*places.values(), strict=True), ".-", color="#777", linewidth=0.6, label="Epochs")
+        for epoch in {min(places), max(places)}:
+            axes.annotate(f"epoch {epoch}", places[epoch], xytext=(6, 6), textcoords="offset points", fontsize=8)
+        if run["kept_epoch"] in places:
+            axes.plot(*places[run["kept_epoch"]], "o", color=charts.BLUE, label="Kept")
+        if "least_clean_accuracy" in run:
+            axes.axvline(100 * run["least_clean_accuracy"], color="#e09b00", linestyle=":", label="Your limit")
+        axes.margins(x=0.15)
+        axes.legend(frameon=False, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))
+        return charts.embedded(figure)
 
     def learning_curves(self) -> str:
         run = self.summary

@@ -1,0 +1,67 @@
+"""What the held-out figures decide: which epoch is kept, and whether training has collapsed."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from epsball.runtime.messages import warn
+
+_AS_GOOD = 0.005
+"""A later epoch that is this close to the best is preferred, since the difference is noise."""
+_FEWEST_IMAGES = 5
+"""A fall or a gap of fewer held-out images than this is no evidence."""
+
+
+@dataclass(frozen=True)
+class Epoch:
+    epoch: int
+    """Counted from 1 over all phases."""
+    phase: str
+    loss: float
+    clean_accuracy: float
+    fgsm_accuracy: float
+    pgd_accuracy: float
+    """Robust accuracy."""
+    seconds: float
+    """Of training, without the check."""
+    balanced_accuracy: float | None = None
+    """The mean of the classes' robust accuracies. Format 1 did not record it."""
+
+    def stored(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+
+def epoch_to_keep(epochs: Sequence[Epoch], figure: str, least_clean: float = 0.0) -> int:
+    """The best of one phase's epochs by that figure, or 0 if none has enough clean accuracy."""
+    scores = {epoch.epoch: getattr(epoch, figure) for epoch in epochs if epoch.clean_accuracy >= least_clean}
+    return max((number for number, score in scores.items() if score >= max(scores.values()) - _AS_GOOD), default=0)
+
+
+def has_overfitted(epochs: Sequence[Epoch], images: int, one_step: bool) -> bool:
+    """Whether the last of a phase's epochs shows catastrophic overfitting: it beats FGSM, and little else.
+
+    After one-step training, a wide gap is enough. An undefended model may never have had a height to fall from.
+    """
+    last = epochs[-1]
+    best = max(epochs, key=lambda epoch: epoch.pgd_accuracy)
+    least = max(0.1, _FEWEST_IMAGES / images)
+    fell = _is_far_below(last.pgd_accuracy, best.pgd_accuracy, least / 2) and last.fgsm_accuracy >= best.fgsm_accuracy
+    return fell or (one_step and _is_far_below(last.pgd_accuracy, last.fgsm_accuracy, 2 * least))
+
+
+def _is_far_below(value: float, reference: float, least_gap: float) -> bool:
+    return value < reference / 2 and reference - value >= least_gap
+
+
+def warn_of_collapse(epochs: Sequence[Epoch]) -> None:
+    """Names the first of one phase's epochs at which robust accuracy fell to under half of its best."""
+    for index, epoch in enumerate(epochs[1:], 1):
+        best = max(epochs[:index], key=lambda earlier: earlier.pgd_accuracy)
+        if best.pgd_accuracy >= 0.1 and epoch.pgd_accuracy < best.pgd_accuracy / 2:
+            overfit = epoch.fgsm_accuracy >= best.fgsm_accuracy
+            cause = "FGSM accuracy did not, which is catastrophic overfitting. Use n-fgsm or pgd"
+            warn(
+                f"Robustness collapsed at epoch {epoch.epoch}: multi-step accuracy fell from {best.pgd_accuracy:.0%} "
+                f"to {epoch.pgd_accuracy:.0%}. {cause if overfit else 'Try a lower learning rate or a smaller eps'}."
+            )
+            return
