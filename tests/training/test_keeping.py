@@ -4,7 +4,6 @@ from contextlib import contextmanager
 from unittest import mock
 
 import pytest
-import torch
 import toys
 from tiny_runs import UNTRAINED, train, trainer_after
 

@@ -14,15 +14,17 @@ def train(
     model: options.Model,
     images: Any,
     labels: Any = None,
-    recipe: Annotated[str, Option("See `epsball list recipes`.")] = "n-fgsm+gce",
+    recipe: Annotated[str, Option("See `epsball list recipes`. Default: chosen for the model and data.")] = "auto",
     *,
     eps: Annotated[float | str | None, Option("The budget. Default: 8/255, or the paper's for its regimes.")] = None,
     norm: options.Norm = "linf",
-    epochs: Annotated[int | None, Option("For each phase of the recipe. Default: 10.", ge=1)] = None,
+    epochs: Annotated[
+        int | None, Option("For each phase of the recipe. Default: 10, or more if they are short.", ge=1)
+    ] = None,
     steps: Annotated[int | None, Option("Steps of the recipe's attack, if it takes more than one.", ge=1)] = None,
-    batch_size: Annotated[int, Option("Images per update.", ge=2)] = 128,
+    batch_size: Annotated[int | None, Option("Images per update. Default: 16 to 128, by their number.", ge=2)] = None,
     optimiser: Annotated[str | None, Option("muon, adamw or sgd.", choices=("muon", "adamw", "sgd"))] = None,
-    learning_rate: Annotated[float | None, Option("Default: lower if the model is already trained.", gt=0)] = None,
+    learning_rate: Annotated[float | None, Option("Default: by the model, the data and eps.", gt=0)] = None,
     weight_decay: Annotated[float | None, Option("Default: 0.05, or 0.0005 with sgd.", ge=0)] = None,
     averaging: Annotated[
         float | None, Option("The decay of the weights' moving average; 0 for none.", ge=0, lt=1)
@@ -31,6 +33,10 @@ def train(
     augment: Annotated[
         str, Option("auto, none, flip, or crop, which also flips.", choices=("auto", "none", "flip", "crop"))
     ] = "auto",
+    balance: Annotated[
+        str | None,
+        Option("classes, the default, protects rare and hard ones; or none.", choices=("classes", "none")),
+    ] = None,
     generated: Annotated[
         "eb.Dataset | str | PathLike[str] | None",
         Option("More labelled images, from `epsball generate`.", written_as=Path),
@@ -65,10 +71,27 @@ def train(
     from epsball.api import jobs
     from epsball.training import checkpoints, scoring
     from epsball.training import job as stages
-    from epsball.training.plan import make_plan, parse_phases
+    from epsball.training.plan import Choices, parse_phases
 
-    phases = parse_phases(recipe, eps=eps, norm=norm, epochs=epochs, steps=steps)
-    stages.require_inputs(phases, generated=generated, generated_share=generated_share, source=source)
+    choices = Choices(
+        recipe=recipe,
+        eps=eps,
+        norm=norm,
+        epochs=epochs,
+        steps=steps,
+        batch_size=batch_size,
+        optimiser=optimiser,
+        learning_rate=learning_rate,
+        weight_decay=weight_decay,
+        averaging=averaging,
+        label_smoothing=label_smoothing,
+        augment=augment,
+        balance=balance,
+        generated_share=generated_share,
+        max_clean_drop=max_clean_drop,
+        seed=seed,
+    )
+    stages.require_inputs(parse_phases(choices), generated=generated, generated_share=generated_share, source=source)
     with jobs.running("train", seed=seed, precision=precision, device=device, allow_low_accuracy=True) as job:
         inputs = stages.load(
             model,
@@ -81,24 +104,7 @@ def train(
             validation_data=validation_data,
             device=device,
         )
-        plan = make_plan(
-            phases,
-            inputs.adapted,
-            grey=inputs.example.shape[1] == 1,
-            real=len(inputs.data) - inputs.held_out,
-            generated=len(inputs.generated or ()),
-            norm=norm,
-            batch_size=batch_size,
-            optimiser=optimiser,
-            learning_rate=learning_rate,
-            weight_decay=weight_decay,
-            averaging=averaging,
-            label_smoothing=label_smoothing,
-            augment=augment,
-            generated_share=generated_share,
-            seed=seed,
-            max_clean_drop=max_clean_drop,
-        )
+        plan = stages.plan_for(choices, inputs, None if out is None or overwrite else Path(out).expanduser())
         trainer = stages.prepare(inputs, plan, test_limit, precision)
 
         sources = [] if inputs.source is None else [inputs.source]
@@ -118,4 +124,5 @@ def train(
         rows, summary, examples = scoring.measure(trainer, job.settings, job.shards, illustrated=out is not None)
         best = trainer.model_with("best")
         job.record(inputs.data.path, [best, *sources])
-        return eb.Training.of(job.finish(summary | {"recipe": recipe}, rows, examples, [best]), rows, model=best)
+        summary["recipe"] = plan.judged_phase.name if recipe == "auto" else recipe
+        return eb.Training.of(job.finish(summary, rows, examples, [best]), rows, model=best)

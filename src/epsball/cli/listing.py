@@ -35,7 +35,8 @@ def _recipes() -> None:
     from epsball.training.recipes import METHODS, MODIFIERS, SEQUENCES
 
     default = declared_options(train)["recipe"].default
-    say(f"A recipe is one or more phases, such as clean(epochs=2),trades(steps=3)+awp. The default is {default}.")
+    say("A recipe is one or more phases, such as clean(epochs=2),trades(steps=3)+awp.")
+    say(f"The default, {default}, chooses one for the model and the data.")
     say("Every phase also takes epochs, eps, and clean, the chance that a batch is not attacked.")
     rows = [(name, summary, _defaults(phase.search, phase.loss)) for name, (summary, phase) in METHODS.items()]
     rows += [(name, f"Paper: {phases}", "") for name, phases in SEQUENCES.items()]

@@ -58,11 +58,16 @@ def _own_share(
         yield classifier.place(images.pixels[ids]), labels.to(classifier.device), ids.to(classifier.device) + first_id
 
 
-def augmented(images: Tensor, kind: str, rng: Rng) -> Tensor:
-    """Mirrors half of the images, and with "crop" also shifts each by up to an eighth of its side."""
+def mirrored(ids: Tensor, seed: int, epoch: int) -> Tensor:
+    """1 for half of the images. Each shows its other side in the next epoch, which beats chance (Jordan, 2024)."""
+    return (Rng.seeded(seed, ids).at("flip").integers(2) + epoch) % 2
+
+
+def augmented(images: Tensor, kind: str, flips: Tensor, rng: Rng) -> Tensor:
+    """Mirrors the images that `flips` marks, and with "crop" also shifts each by up to an eighth of its side."""
     if kind == "none":
         return images
-    images = images.lerp(images.flip(3), per_image(rng.at("flip").integers(2).to(images.dtype)))
+    images = images.lerp(images.flip(3), per_image(flips.to(images.dtype)))
     if kind == "crop":
         for axis in (2, 3):
             length = images.shape[axis]

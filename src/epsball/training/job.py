@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,10 +17,13 @@ from epsball.models.diagnostics import diagnose, require_same_classes
 from epsball.models.loading.load import ModelLike, as_model, as_trainee
 from epsball.models.model import Model
 from epsball.models.signature import Identity
+from epsball.results.folder import Marker
 from epsball.runtime.devices import Device
 from epsball.runtime.messages import option, require, silenced, warn
 from epsball.training.adapting import Adapted, adapt, private_copy
-from epsball.training.plan import Plan
+from epsball.training.defaults import suited_plan
+from epsball.training.optimisers import typical_row_length
+from epsball.training.plan import Choices, Facts, Plan, make_plan
 from epsball.training.recipes import Phase
 from epsball.training.trainer import Trainer
 from epsball.training.training_data import MOST_HELD_OUT, ImageSet, TrainingData, held_out_count, read_images, split
@@ -89,6 +93,25 @@ def load(
         )
         require_same_classes(pair, "Training on transferred examples")
     return Inputs(data, generated, test, validation_data, held_out, adapted, source_model, place, example)
+
+
+def plan_for(choices: Choices, inputs: Inputs, unfinished: Path | None) -> Plan:
+    """`unfinished` is a folder to carry on in. A run there from before the defaults followed the data keeps its own."""
+    adapted = inputs.adapted
+    facts = Facts(
+        fresh=adapted.fresh,
+        new_head=adapted.new_head,
+        row_length=typical_row_length(adapted.model),
+        classes=len(inputs.data.every_label()),
+        real=len(inputs.data) - inputs.held_out,
+        generated=len(inputs.generated or ()),
+        values=inputs.example[0].numel(),
+        grey=inputs.example.shape[1] == 1,
+    )
+    plain = make_plan(choices, facts)
+    if unfinished is not None and Marker.read(unfinished, ()).job.get("plan") == plain.described():
+        return plain
+    return suited_plan(choices, facts)
 
 
 def prepare(inputs: Inputs, plan: Plan, test_limit: int, precision: str) -> Trainer:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from torch import Tensor
+
 from epsball.runtime.messages import warn
 
-_AS_GOOD = 0.005
-"""A later epoch that is this close to the best is preferred, since the difference is noise."""
 _FEWEST_IMAGES = 5
 """A fall or a gap of fewer held-out images than this is no evidence."""
 
@@ -31,10 +31,25 @@ class Epoch:
         return {name: value for name, value in asdict(self).items() if value is not None}
 
 
-def epoch_to_keep(epochs: Sequence[Epoch], figure: str, least_clean: float = 0.0) -> int:
-    """The best of one phase's epochs by that figure, or 0 if none has enough clean accuracy."""
-    scores = {epoch.epoch: getattr(epoch, figure) for epoch in epochs if epoch.clean_accuracy >= least_clean}
-    return max((number for number, score in scores.items() if score >= max(scores.values()) - _AS_GOOD), default=0)
+@dataclass(frozen=True)
+class Criterion:
+    figure: str
+    """A field of `Epoch`."""
+    noise: float = 0.005
+    """A later epoch that is this close to the best is preferred."""
+
+    @classmethod
+    def over_classes(cls, labels: Tensor) -> "Criterion":
+        """For uneven classes, where plain accuracy rewards giving up the rare ones. Two of their images are noise."""
+        counts = labels.unique(return_counts=True)[1]
+        return cls("balanced_accuracy", min(max(2 / (len(counts) * int(counts.min())), cls.noise), 0.05))
+
+
+def epoch_to_keep(epochs: Sequence[Epoch], criterion: Criterion, least_clean: float) -> int:
+    """The best of one phase's epochs, or 0 if none has enough clean accuracy."""
+    scores = {epoch.epoch: getattr(epoch, criterion.figure) for epoch in epochs if epoch.clean_accuracy >= least_clean}
+    good_enough = max(scores.values(), default=0) - criterion.noise
+    return max((number for number, score in scores.items() if score >= good_enough), default=0)
 
 
 def has_overfitted(epochs: Sequence[Epoch], images: int, one_step: bool) -> bool:

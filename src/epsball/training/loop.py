@@ -17,7 +17,8 @@ from epsball.runtime.isolation import seed_models
 from epsball.runtime.messages import EpsballError, option, require, silenced
 from epsball.runtime.progress import bar
 from epsball.training.adapting import Adapted, private_copy
-from epsball.training.batches import augmented, minibatches, steps_per_epoch
+from epsball.training.balance import Balance
+from epsball.training.batches import augmented, minibatches, mirrored, steps_per_epoch
 from epsball.training.losses import Batch
 from epsball.training.optimisers import Optimiser, update_moving_average
 from epsball.training.plan import Plan, epochs_of
@@ -25,8 +26,6 @@ from epsball.training.recipes import Phase
 from epsball.training.step import Backpropagation, perturbed
 from epsball.training.training_data import ImageSet, TrainingData
 
-_EPS_WARM_UP = 0.15
-"""The share of the first phase over which eps grows from zero. A full budget at once can stall a fresh network."""
 _STEPS_BETWEEN_LOSS_CHECKS = 50
 """Looking at the loss makes a GPU wait."""
 
@@ -49,10 +48,15 @@ class Learner:
         self._backpropagate = Backpropagation(self.model)  # which gives every process the main one's weights
         self.averaged = private_copy(self.model) if plan.averaging else self.model
         self._fast_model = self.fast_model_of(self.model)
+        classifier = self._fast_model.classifier
+        shares = data.class_shares(plan.generated_share, classifier.classes)
+        self.balance = self._backpropagate.balance = Balance(shares.to(classifier.device)) if plan.balance else None
 
     def start_from(self, weights: StateDict, rate_share: float = 1.0) -> None:
         for model in (self.model, self.averaged):
             model.module.load_state_dict(weights)
+        if self.balance is not None:
+            self.balance.weights.fill_(1)
         plan = replace(self._plan, learning_rate=rate_share * self._plan.learning_rate)
         self.optimiser = Optimiser(self.model, self._fast_model.classifier.anatomy.head, plan, self._head_boost)
 
@@ -62,7 +66,7 @@ class Learner:
         classifier = self._fast_model.classifier
         count = steps_per_epoch(images, plan)
         steps = count * epochs_of(phase)
-        warm_up_steps = _EPS_WARM_UP * steps if plan.ramps_eps and phase_index == 0 else 1
+        warm_up_steps = plan.eps_warm_up * steps if plan.ramps_eps and phase_index == 0 else 1
 
         epoch_rng = Rng.seeded(plan.seed, torch.arange(1)).at(phase_index, epoch)
         seed_models(int(epoch_rng.at("dropout").integers(2**31)) + process_group().rank, classifier.device)
@@ -78,7 +82,7 @@ class Learner:
                 if number == 0 or step == 1:  # a new head is zero, and hides any break in the gradients until it moves
                     self._fast_model = self.fast_model_of(self.model)
                 rng = Rng.seeded(plan.seed, ids).at(phase_index, step)
-                adversarial = clean = augmented(pixels, plan.augment, rng)
+                adversarial = clean = augmented(pixels, plan.augment, mirrored(ids, plan.seed, epoch), rng)
 
                 # The inner maximisation, over the images.
                 if phase.search is not None and phase.examples == "fresh" and not stays_clean[number]:
@@ -101,6 +105,8 @@ class Learner:
                         f"The loss became {float(total)} in epoch {epoch + 1}. Lower {option('learning_rate')}."
                     )
                 advance(1)
+        if self.balance is not None:
+            self.balance.end_epoch()
         # Each process has kept BatchNorm's statistics of its own images.
         for buffer in nn.ModuleList([self.model.module, self.averaged.module]).buffers():
             if buffer.is_floating_point():

@@ -1,6 +1,7 @@
 """Optimisers, their schedule, and weight averaging."""
 
 import math
+import statistics
 from functools import reduce
 from typing import Any
 
@@ -11,8 +12,7 @@ from epsball.runtime.devices import pick_dtype
 from epsball.training.plan import Plan
 
 _WARM_UP = 0.03
-_DECAY = 0.7
-"""Both are shares of a phase's steps."""
+"""A share of a phase's steps."""
 _ADAM_TO_MUON = 0.2
 """With Muon, what it does not update gets AdamW at this share of its learning rate."""
 
@@ -21,9 +21,9 @@ class Optimiser:
     """The rate warms up, holds, and then falls in a straight line to zero over each phase."""
 
     def __init__(self, network: nn.Module, head: int | None, plan: Plan, head_boost: float) -> None:
+        self._decay = plan.decay
         uses_muon = plan.optimiser == "muon"
-        layers = [layer for layer in network.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
-        hidden = {id(layer.weight) for layer in layers if uses_muon and getattr(layer, "groups", 1) == 1} - {head}
+        hidden = {id(weight) for weight in _dense_weights(network) if uses_muon} - {head}
         self._matrices = [p for p in network.parameters() if p.requires_grad and id(p) in hidden]
         rest = [p for p in network.parameters() if p.requires_grad and id(p) not in hidden]
         rate = plan.learning_rate * (_ADAM_TO_MUON if uses_muon else 1)
@@ -46,7 +46,7 @@ class Optimiser:
         self._rates = [[group["lr"] for group in optimiser.param_groups] for optimiser in self._optimisers]
 
     def step(self, step: int, steps: int) -> None:
-        scale = min((step + 1) / (_WARM_UP * steps), 1, (1 - step / steps) / _DECAY)
+        scale = min((step + 1) / (_WARM_UP * steps), 1, (1 - step / steps) / self._decay)
         for weight, view in zip(self._matrices, self._views, strict=True):
             view.grad = None if weight.grad is None else _as_matrix(torch.empty_like(weight).copy_(weight.grad))
         for optimiser, rates in zip(self._optimisers, self._rates, strict=True):
@@ -60,6 +60,17 @@ class Optimiser:
     def load_state_dict(self, states: list[dict[str, Any]]) -> None:
         for optimiser, state in zip(self._optimisers, states, strict=True):
             optimiser.load_state_dict(state)
+
+
+def _dense_weights(network: nn.Module) -> list[Tensor]:
+    layers = [layer for layer in network.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+    return [layer.weight for layer in layers if getattr(layer, "groups", 1) == 1]
+
+
+def typical_row_length(network: nn.Module) -> float:
+    """The median over the layers that are not zero, as a new head is."""
+    lengths = [float(weight.detach().norm()) / math.sqrt(len(weight)) for weight in _dense_weights(network)]
+    return statistics.median([length for length in lengths if length > 0] or [1.0])
 
 
 class _Fp32Muon(torch.optim.Muon):

@@ -10,6 +10,8 @@ from epsball.runtime.messages import require, unknown
 from epsball.training.losses import Generalised, Mart, Standard, Trades, TrainingLoss
 from epsball.training.searches import KurakinBim, NoisyFgsm
 
+AUTO = "auto"
+"""A recipe that is chosen once the data is known. Until then it reads as format 1's default."""
 _PHASE_OPTIONS = ("epochs", "eps", "clean")
 _STRONGER_STEPS = (3, 10)
 
@@ -50,7 +52,7 @@ class Phase:
         """The same with more steps of attack, for after a collapse. The paper's regimes stay as they are."""
         if self.search is None or self.paper_eps is not None or self.examples != "fresh":
             return None
-        steps = next((steps for steps in _STRONGER_STEPS if steps > self.search.steps), None)
+        steps = next((steps for steps in _STRONGER_STEPS if steps >= 2 * self.search.steps), None)
         if steps is None:
             return None
         name = f"{self.name.partition(' ')[0]} with {steps} steps of PGD"
@@ -97,7 +99,8 @@ MODIFIERS: dict[str, WeightPerturbation | TrainingLoss] = {"awp": WeightPerturba
 
 def parse_recipe(recipe: str) -> list[Phase]:
     text = re.sub(r"\s", "", recipe).lower()
-    return [_phase(part) for part in re.split(r",(?![^(]*\))", SEQUENCES.get(text, text))]
+    text = "n-fgsm+gce" if text == AUTO else SEQUENCES.get(text, text)
+    return [_phase(part) for part in re.split(r",(?![^(]*\))", text)]
 
 
 def _phase(text: str) -> Phase:

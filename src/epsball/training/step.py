@@ -24,6 +24,7 @@ from epsball.models.model import Model
 from epsball.runtime.devices import halved, unless_out_of_memory
 from epsball.runtime.distributed import process_group
 from epsball.runtime.messages import EpsballError, option, require
+from epsball.training.balance import Balance
 from epsball.training.losses import Batch, Divergence
 from epsball.training.recipes import Phase
 
@@ -47,6 +48,7 @@ class Backpropagation:
     """Takes the gradient of a batch's mean loss, over all processes, and in micro-batches if memory is short."""
 
     def __init__(self, model: Model) -> None:
+        self.balance: Balance | None = None
         self._micro_batch_size = sys.maxsize
         self._forward: nn.Module = _TrainingPass(model)
         if process_group().size > 1:
@@ -58,7 +60,7 @@ class Backpropagation:
             return self._backward(fast_model, phase, batch)
         # Adversarial weight perturbation: one step uphill, the gradient there, and back.
         model = fast_model.classifier.model
-        with _restoring(list(model.buffers())):
+        with _restoring([*model.buffers(), *([] if self.balance is None else [self.balance.sums])]):
             self._backward(fast_model, phase, batch)
         weights = [weight for weight in model.parameters() if weight.ndim > 1 and weight.grad is not None]
         with _restoring(weights):
@@ -87,14 +89,25 @@ class Backpropagation:
         shared = self._forward if isinstance(self._forward, DistributedDataParallel) else None
         is_last = rows.stop == len(batch.labels)
         with torch.enable_grad(), shared.no_sync() if shared and not is_last else nullcontext():
-            losses = phase.loss(partial(self._forward, fast_model), select(batch, rows))
+            part = select(batch, rows)
+            losses = phase.loss(partial(self._logits, fast_model, part.labels), part)
             losses, weights = losses if isinstance(losses, tuple) else (losses, torch.ones_like(losses))
+            if self.balance is not None:
+                weights = weights * self.balance.weights[part.labels]
             require(losses.requires_grad, f"No gradient reaches the weights of {fast_model.name}.")
             total = losses @ weights
             with unless_out_of_memory() if shared else nullcontext():  # the others cannot start this exchange again
                 total.backward()
                 return torch.stack([total.detach(), weights.sum()])
         raise EpsballError(f"Memory ran out while the processes were sharing gradients. Lower {option('batch_size')}.")
+
+    def _logits(self, fast_model: FastModel, labels: Tensor, images: Tensor) -> Tensor:
+        """As the loss sees them. The adversarial images come last."""
+        logits: Tensor = self._forward(fast_model, images)
+        if self.balance is None:
+            return logits
+        self.balance.observe(logits[-len(labels) :], labels)
+        return logits + self.balance.offsets
 
 
 class _TrainingPass(nn.Module):

@@ -139,10 +139,18 @@ class Trainer:
             keeping.warn_of_collapse(epochs[: epochs_of(phase)])
         self.weights["last"] = _weights_of(self._learner.averaged)
         least_clean = self.least_clean if phase_index == len(self.plan.phases) - 1 else 0
-        kept = keeping.epoch_to_keep(epochs, self.plan.deciding_figure(phase_index), least_clean)
+        kept = keeping.epoch_to_keep(epochs, self._criterion(phase), least_clean)
         if kept in (0, len(self.history)):
             self.kept_epoch = kept
             self.weights["best"] = self.weights["last" if kept else "before"]
+
+    def _criterion(self, phase: Phase) -> keeping.Criterion:
+        balance, held_out = self._learner.balance, self.data.validation
+        if phase.search is None:
+            return keeping.Criterion("clean_accuracy")
+        if balance is None or not balance.is_uneven:
+            return keeping.Criterion("pgd_accuracy")
+        return keeping.Criterion.over_classes(held_out.labels[held_out.rows])
 
     def _begin_phase(self, phase_index: int) -> None:
         """A phase starts from the weights that the one before it kept."""
@@ -177,6 +185,7 @@ class Trainer:
             "weights": self.weights,
             "live": _weights_of(self.model) if self.plan.averaging else self.weights["last"],
             "optimiser": self._learner.optimiser.state_dict(),
+            "class_weights": self._learner.balance and self._learner.balance.weights.cpu(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -187,6 +196,8 @@ class Trainer:
         self._learner.start_from(self.weights["last"])
         self.model.module.load_state_dict(state["live"])
         self._learner.optimiser.load_state_dict(state["optimiser"])
+        if self._learner.balance is not None:
+            self._learner.balance.weights.copy_(state["class_weights"])
 
 
 def _weights_of(model: Model) -> StateDict:

@@ -57,6 +57,14 @@ class TrainingData:
     source: Model | None
     """The model that transferred examples are made on."""
 
+    def class_shares(self, generated_share: float, classes: int) -> Tensor:
+        """Of the images in a batch."""
+
+        def shares(images: ImageSet) -> Tensor:
+            return images.labels[images.rows].bincount(minlength=classes) / len(images)
+
+        return shares(self.real).lerp(shares(self.generated or self.real), generated_share)
+
 
 def read_images(data: Dataset, model: Model, device: torch.device, title: str) -> ImageSet:
     samples = Samples.of(data, model, device, None)

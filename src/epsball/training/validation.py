@@ -26,6 +26,8 @@ from epsball.training.training_data import ImageSet
 
 FGSM = Ascent(steps=1, share=1)
 _SHORT = "anneal(steps=10,start=centre)"
+_NEGLIGIBLE = 0.03
+"""A figure this low cannot be much too high."""
 _FEWEST_RETRIED = 16
 _SUSPICIOUS_SHARE = 0.25
 """Of the short attack's survivors, a longer one breaks a few percent on an honest model."""
@@ -51,7 +53,8 @@ def check(fast_model: FastModel, images: ImageSet, threat: Threat, seed: int) ->
         if threat.eps > 0:
             state.begin("Checking the held-out images", threat)
             state.attack(parse_attack(_SHORT), fast_model)
-            if state.robust.any() and (_share(state.robust) < fgsm / 2 or _breaks_on_retrying(state, fast_model)):
+            robust = _share(state.robust)
+            if robust > _NEGLIGIBLE and (robust < fgsm / 2 or _breaks_on_retrying(state, fast_model)):
                 SUITES["fast"].run(state, threat)
     by_class = torch.stack([state.robust[labels == label].double().mean() for label in labels.unique()])
     return Figures(clean, fgsm, _share(state.robust), float(by_class.mean()))
