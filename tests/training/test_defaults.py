@@ -17,7 +17,15 @@ from epsball.training.plan import Choices, Facts, make_plan
 
 OPEN = Choices("auto", "4/255", "linf", *[None] * 7, 0.0, "auto", None, None, None, 0)
 FINE_TUNED = Facts(
-    fresh=False, new_head=False, row_length=7.3, classes=4, real=1013, generated=0, values=3 * 64 * 64, grey=False
+    fresh=False,
+    new_head=False,
+    convolves=True,
+    row_length=7.3,
+    classes=4,
+    real=1013,
+    generated=0,
+    values=3 * 64 * 64,
+    grey=False,
 )
 CIFAR = replace(FINE_TUNED, fresh=True, classes=10, real=49_000)
 

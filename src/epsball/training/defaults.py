@@ -36,7 +36,7 @@ def _filled(choices: Choices, facts: Facts) -> Choices:
     per_epoch = max(facts.real // batch_size, 1)
     epochs = choices.epochs or min(max(round(_ENOUGH_UPDATES / per_epoch), EPOCHS), _MOST_EPOCHS)
     choices = replace(choices, batch_size=batch_size, epochs=epochs, balance=choices.balance or "classes")
-    if choices.augment == "auto" and few and not facts.fresh and not facts.grey:
+    if choices.augment == "auto" and few and facts.convolves and not facts.fresh and not facts.grey:
         choices = replace(choices, augment="crop")
     if choices.learning_rate is None and not facts.fresh and choices.optimiser in (None, "muon"):
         phases = parse_phases(choices)

@@ -101,6 +101,7 @@ def plan_for(choices: Choices, inputs: Inputs, unfinished: Path | None) -> Plan:
     facts = Facts(
         fresh=adapted.fresh,
         new_head=adapted.new_head,
+        convolves=any(isinstance(module, torch.nn.Conv2d) for module in adapted.model.modules()),
         row_length=typical_row_length(adapted.model),
         classes=len(inputs.data.every_label()),
         real=len(inputs.data) - inputs.held_out,

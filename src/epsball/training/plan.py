@@ -45,6 +45,8 @@ class Facts:
 
     fresh: bool
     new_head: bool
+    convolves: bool
+    """A patch embedding counts. A model with no convolution knows its features only by their place."""
     row_length: float
     """Of the weights in a typical layer."""
     classes: int
