@@ -52,16 +52,21 @@ def epoch_to_keep(epochs: Sequence[Epoch], criterion: Criterion, least_clean: fl
     return max((number for number, score in scores.items() if score >= good_enough), default=0)
 
 
-def has_overfitted(epochs: Sequence[Epoch], images: int, one_step: bool) -> bool:
-    """Whether the last of a phase's epochs shows catastrophic overfitting: it beats FGSM, and little else.
+def has_overfitted(epochs: Sequence[Epoch], images: int, gap_suffices: bool) -> bool:
+    """Whether the last of a phase's epochs shows catastrophic overfitting: robustness falls, and FGSM accuracy holds.
 
-    After one-step training, a wide gap is enough. An undefended model may never have had a height to fall from.
+    A model that starts undefended may never have a height to fall from, which is what `gap_suffices` is for.
     """
     last = epochs[-1]
     best = max(epochs, key=lambda epoch: epoch.pgd_accuracy)
-    least = max(0.1, _FEWEST_IMAGES / images)
-    fell = _is_far_below(last.pgd_accuracy, best.pgd_accuracy, least / 2) and last.fgsm_accuracy >= best.fgsm_accuracy
-    return fell or (one_step and _is_far_below(last.pgd_accuracy, last.fgsm_accuracy, 2 * least))
+    least = max(0.05, _FEWEST_IMAGES / images)
+    fell = _is_far_below(last.pgd_accuracy, best.pgd_accuracy, least) and last.fgsm_accuracy >= best.fgsm_accuracy
+    has_gap = beats_only_fgsm(last.fgsm_accuracy, last.pgd_accuracy) and last.fgsm_accuracy - last.pgd_accuracy >= least
+    return fell or (gap_suffices and has_gap)
+
+
+def beats_only_fgsm(fgsm_accuracy: float, robust_accuracy: float) -> bool:
+    return _is_far_below(robust_accuracy, fgsm_accuracy, least_gap=0.2)
 
 
 def _is_far_below(value: float, reference: float, least_gap: float) -> bool:

@@ -66,8 +66,12 @@ class Trainer:
         images = self._images_for(phase)
         while (done := len(self.history) - first) < epochs_of(phase):
             self._run_epoch(phase, phase_index, done, images)
-            one_step = phase.search is not None and phase.search.steps == 1
-            if phase.stronger() and keeping.has_overfitted(self.history[first:], len(self.data.validation), one_step):
+            # Until half an epoch after eps is reached, any model does far better against one step than against many.
+            at_full_eps = phase_index > 0 or done + 1 >= self.plan.eps_warm_up * epochs_of(phase) + 0.5
+            gap_suffices = at_full_eps and phase.search is not None and phase.search.steps == 1
+            if phase.stronger() and keeping.has_overfitted(
+                self.history[first:], len(self.data.validation), gap_suffices
+            ):
                 self._go_back(first)
                 phase = self._strengthened(phase_index, first)
                 logger.info(f"Robustness has collapsed. Going back to epoch {len(self.history)}, for {phase.name}.")

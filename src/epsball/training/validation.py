@@ -22,12 +22,13 @@ from epsball.evaluation.settings import Settings
 from epsball.models.fast.model import FastModel
 from epsball.results.shards import ShardStore, ShardTable
 from epsball.runtime.messages import silenced, warn
+from epsball.training.keeping import beats_only_fgsm
 from epsball.training.training_data import ImageSet
 
 FGSM = Ascent(steps=1, share=1)
 _SHORT = "anneal(steps=10,start=centre)"
-_NEGLIGIBLE = 0.03
-"""A figure this low cannot be much too high."""
+_NEGLIGIBLE = 0.04
+"""An error in robust accuracy that is not worth the whole suite."""
 _FEWEST_RETRIED = 16
 _SUSPICIOUS_SHARE = 0.25
 """Of the short attack's survivors, a longer one breaks a few percent on an honest model."""
@@ -53,19 +54,22 @@ def check(fast_model: FastModel, images: ImageSet, threat: Threat, seed: int) ->
         if threat.eps > 0:
             state.begin("Checking the held-out images", threat)
             state.attack(parse_attack(_SHORT), fast_model)
-            robust = _share(state.robust)
-            if robust > _NEGLIGIBLE and (robust < fgsm / 2 or _breaks_on_retrying(state, fast_model)):
+            if _share(state.robust) > _NEGLIGIBLE and _seems_fooled(state, fast_model, fgsm):
                 SUITES["fast"].run(state, threat)
     by_class = torch.stack([state.robust[labels == label].double().mean() for label in labels.unique()])
     return Figures(clean, fgsm, _share(state.robust), float(by_class.mean()))
 
 
-def _breaks_on_retrying(state: EvaluationState, fast_model: FastModel) -> bool:
+def _seems_fooled(state: EvaluationState, fast_model: FastModel, fgsm: float) -> bool:
     """Masked gradients leave survivors that a longer run from another start breaks. A tenth of them are tried."""
+    robust = _share(state.robust)
     survivors = state.survivors()
+    if beats_only_fgsm(fgsm, robust) or not state.had_gradient[survivors].all():
+        return True
     sample = survivors[state.shuffled(survivors, "retry")[: max(len(survivors) // 10, _FEWEST_RETRIED)]]
     state.attack(parse_attack(SMOOTHED), fast_model, sample)
-    return _share(~state.robust[sample]) >= _SUSPICIOUS_SHARE or not state.had_gradient[survivors].all()
+    broken = _share(~state.robust[sample])
+    return broken >= _SUSPICIOUS_SHARE and broken * robust > _NEGLIGIBLE
 
 
 def _share(marks: Tensor) -> float:
