@@ -21,7 +21,9 @@ def checks_giving(*figures):
     """Yields the hash of the weights at each check."""
     weights, waiting = [], list(figures)
 
-    def check(fast_model, *_):
+    def check(fast_model, images, threat, seed, retried_share=None):
+        if retried_share is not None:  # of the kept epoch, once more
+            return Figures(1, 1, 1, 1)
         weights.append(fast_model.classifier.model.fingerprint())
         return waiting.pop(0)
 
@@ -82,13 +84,14 @@ def test_the_check_notices_when_its_short_attack_has_been_fooled(trained, monkey
     assert (epoch.clean_accuracy > 0.9, epoch.pgd_accuracy) == (True, 0)
 
 
-def test_the_kept_epoch_has_the_figure_that_evaluate_gives():
-    images, labels = toys.stripes(30, seed=5, contrast=0.1)
-    with checks_giving(*GOOD[:2]):
-        result = train(validation=None, validation_data=eb.dataset(images, labels))
+def test_the_kept_epoch_has_about_the_figure_that_evaluate_gives():
+    images, labels = toys.stripes(90, seed=5, contrast=0.12)
+    result = train("pgd", epochs=8, validation=None, validation_data=eb.dataset(images, labels))
     assert result.summary["training_images"] == 40
     again = eb.evaluate(result.model, images, labels, eps="8/255", allow_low_accuracy=True)
-    assert [epoch["pgd_accuracy"] for epoch in result.history] == [0.41, again.robust_accuracy]
+    assert 0 < again.robust_accuracy < again.clean_accuracy
+    logged = result.history[result.summary["kept_epoch"] - 1]["pgd_accuracy"]
+    assert logged == pytest.approx(again.robust_accuracy, abs=0.03)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from epsball.core.stats import wilson
-from epsball.data.dataset import Dataset, from_tensors
+from epsball.data.dataset import from_tensors
 from epsball.data.loading import dataset
 from epsball.evaluation.robustness.job import Robustness
 from epsball.evaluation.settings import Settings
@@ -17,7 +17,7 @@ from epsball.runtime.messages import logger, option, silenced, some_of, warn
 from epsball.training import validation
 from epsball.training.keeping import Epoch
 from epsball.training.trainer import Trainer
-from epsball.training.training_data import ImageSet, relabelled
+from epsball.training.training_data import relabelled
 
 _FEWEST_OF_A_CLASS = 10
 _SHOWN_IMAGES = 2
@@ -33,7 +33,7 @@ def measure(
     rows, summary, examples = _before_and_after(trainer, settings, shards, illustrated)
     summary |= {
         "plan": plan.described(),
-        "history": [epoch.stored() for epoch in _with_kept_epoch_confirmed(trainer, settings, shards)],
+        "history": [epoch.stored() for epoch in _with_kept_epoch_confirmed(trainer)],
         "collapses": [epoch.stored() for epoch in trainer.collapses],
         "kept_epoch": trainer.kept_epoch,
         "training_images": len(data.real),
@@ -55,24 +55,17 @@ def measure(
     return rows, summary, examples
 
 
-def _with_kept_epoch_confirmed(trainer: Trainer, settings: Settings, shards: ShardStore) -> list[Epoch]:
-    """The history, in which the kept epoch has the fast suite's figure, as `evaluate` would give it."""
-    history = list(trainer.history)
+def _with_kept_epoch_confirmed(trainer: Trainer) -> list[Epoch]:
+    """The history, in which all of the kept epoch's survivors have had the further attacks."""
+    history, plan = list(trainer.history), trainer.plan
     kept = history[trainer.kept_epoch - 1]
     if not trainer.kept_epoch or kept.balanced_accuracy is None:  # an epoch of format 1 stays as it was stored
         return history
-    threat = trainer.plan.threat(trainer.plan.phases[-1])
-    with silenced():
-        data = _as_dataset(trainer.data.validation)
-        work = Robustness.prepare(trainer.model_with("best"), data, [threat], "fast", settings, shards, False)
-        robust = work.run()[1]["robust_accuracy"]
-    logger.info(f"Epoch {kept.epoch} is kept; held out, by the fast suite: robust {robust:.1%}")
-    if kept.pgd_accuracy - robust > _MISLED:
-        warn(
-            f"Epoch {kept.epoch}'s check found {kept.pgd_accuracy:.0%} robust, and the fast suite {robust:.0%}. "
-            "The other epochs' figures may be too high as well. Try a recipe with more steps, such as pgd."
-        )
-    history[kept.epoch - 1] = replace(kept, pgd_accuracy=robust)
+    best = trainer.fast_model_of(trainer.model_with("best"))
+    held_out = validation.check(best, trainer.data.validation, plan.threat(plan.phases[-1]), plan.seed, 1.0)
+    logger.info(f"Epoch {kept.epoch} is kept; held out, under further attacks: robust {held_out.robust:.1%}")
+    if held_out.robust < kept.pgd_accuracy:
+        history[kept.epoch - 1] = replace(kept, pgd_accuracy=held_out.robust, balanced_accuracy=held_out.balanced)
     return history
 
 
@@ -91,11 +84,6 @@ def _warn_of_the_limit(trainer: Trainer, summary: dict[str, Any]) -> None:
         )
 
 
-def _as_dataset(images: ImageSet) -> Dataset:
-    pixels, labels = images.take(slice(None))
-    return dataset(from_tensors(pixels.cpu()), labels)
-
-
 def _before_and_after(
     trainer: Trainer, settings: Settings, shards: ShardStore, illustrated: bool
 ) -> tuple[pd.DataFrame, dict[str, Any], list[Example]]:
@@ -104,7 +92,8 @@ def _before_and_after(
     attack, search = (phase.name, phase.search) if phase.search else ("fgsm", validation.FGSM)
     threat = trainer.plan.threat(phase)
     test = trainer.data.test
-    data = _as_dataset(test)
+    pixels, labels = test.take(slice(None))
+    data = dataset(from_tensors(pixels.cpu()), labels)
     tables = {}
     summaries = {}
     examples = []

@@ -26,7 +26,9 @@ from epsball.training.keeping import beats_only_fgsm
 from epsball.training.training_data import ImageSet
 
 FGSM = Ascent(steps=1, share=1)
-_SHORT = "anneal(steps=10,start=centre)"
+_SHORT = "anneal(steps=10,start=centre)+ce"
+_AT_EACH_RIVAL = "anneal(steps=5,start=centre)"
+_RIVALS = 3
 _NEGLIGIBLE = 0.04
 """An error in robust accuracy that is not worth the whole suite."""
 _FEWEST_RETRIED = 16
@@ -43,8 +45,11 @@ class Figures:
     """The mean of the classes' robust accuracies."""
 
 
-def check(fast_model: FastModel, images: ImageSet, threat: Threat, seed: int) -> Figures:
-    """A short attack on smoothed gradients, and where there is a sign that it was fooled, the whole fast suite."""
+def check(fast_model: FastModel, images: ImageSet, threat: Threat, seed: int, retried_share: float = 0.1) -> Figures:
+    """A short attack on smoothed gradients, and more on a share of its survivors.
+
+    Where there is a sign that they were fooled, the whole fast suite follows.
+    """
     runner = _runner(images, fast_model, seed)
     labels = images.labels[images.rows]
     state = EvaluationState(runner, runner.classify_clean([fast_model.classifier])[0], labels, lambda *_: None, False)
@@ -54,19 +59,21 @@ def check(fast_model: FastModel, images: ImageSet, threat: Threat, seed: int) ->
         if threat.eps > 0:
             state.begin("Checking the held-out images", threat)
             state.attack(parse_attack(_SHORT), fast_model)
-            if _share(state.robust) > _NEGLIGIBLE and _seems_fooled(state, fast_model, fgsm):
+            if _share(state.robust) > _NEGLIGIBLE and _seems_fooled(state, fast_model, fgsm, retried_share):
                 SUITES["fast"].run(state, threat)
     by_class = torch.stack([state.robust[labels == label].double().mean() for label in labels.unique()])
     return Figures(clean, fgsm, _share(state.robust), float(by_class.mean()))
 
 
-def _seems_fooled(state: EvaluationState, fast_model: FastModel, fgsm: float) -> bool:
-    """Masked gradients leave survivors that a longer run from another start breaks. A tenth of them are tried."""
+def _seems_fooled(state: EvaluationState, fast_model: FastModel, fgsm: float, retried_share: float) -> bool:
+    """Masked gradients leave survivors that a longer run from another start breaks."""
     robust = _share(state.robust)
     survivors = state.survivors()
     if beats_only_fgsm(fgsm, robust) or not state.had_gradient[survivors].all():
         return True
-    sample = survivors[state.shuffled(survivors, "retry")[: max(len(survivors) // 10, _FEWEST_RETRIED)]]
+    sample = survivors[state.shuffled(survivors, "retry")[: max(int(retried_share * len(survivors)), _FEWEST_RETRIED)]]
+    for rivals in state.rivals_for(fast_model)[0].T[:_RIVALS]:
+        state.attack(parse_attack(_AT_EACH_RIVAL), fast_model, sample, rivals[sample])
     state.attack(parse_attack(SMOOTHED), fast_model, sample)
     broken = _share(~state.robust[sample])
     return broken >= _SUSPICIOUS_SHARE and broken * robust > _NEGLIGIBLE
