@@ -31,7 +31,7 @@ class Balance:
 
     def end_epoch(self) -> None:
         process_group().average_(self.sums)
-        total, count = self.sums
+        total, count = self.sums * process_group().size
         overall = total.sum() / count.sum()
         by_class = (total + overall) / (count + 1)  # so that a class with no images counts as an ordinary one
         self.weights = (overall / by_class).pow(_HARDNESS).clamp(1 / _MOST_WEIGHT, _MOST_WEIGHT)

@@ -49,8 +49,8 @@ class Learner:
         self.averaged = private_copy(self.model) if plan.averaging else self.model
         self._fast_model = self.fast_model_of(self.model)
         classifier = self._fast_model.classifier
-        shares = data.class_shares(plan.generated_share, classifier.classes)
-        self.balance = self._backpropagate.balance = Balance(shares.to(classifier.device)) if plan.balance else None
+        shares = data.class_shares(plan.generated_share, classifier.classes).to(classifier.device, classifier.dtype)
+        self.balance = self._backpropagate.balance = Balance(shares) if plan.balance else None
 
     def start_from(self, weights: StateDict, rate_share: float = 1.0) -> None:
         for model in (self.model, self.averaged):
