@@ -16,6 +16,8 @@ from epsball.runtime.messages import EpsballError, first_line, note, option, req
 from epsball.training.trainer import Trainer
 
 FORMAT_VERSION = 2
+_SINCE_FORMAT_1 = {"collapses": [], "is_confirmed": True}
+"""Its figures stay as they were stored."""
 RESUME = "resume.pt"
 FILES = (RESUME, CARD, trained.BEST, trained.LAST)
 
@@ -42,7 +44,7 @@ def resume(trainer: Trainer, folder: Path) -> None:
     require(state["format_version"] <= FORMAT_VERSION, f"{folder} was written by a newer epsball. Upgrade it.")
     if state.get("run", trainer.identity) != trainer.identity:
         raise _cannot_carry_on(folder, "belongs to another run")
-    trainer.load_state_dict({"collapses": []} | state)  # format 1 had none
+    trainer.load_state_dict(_SINCE_FORMAT_1 | state)
     process_group().on_main(lambda: _save_weights(trainer, folder))
     note(f"Carrying on after epoch {len(trainer.history)}.")
 

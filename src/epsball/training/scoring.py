@@ -1,6 +1,5 @@
 """How robust a model is before and after training."""
 
-from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -13,9 +12,8 @@ from epsball.evaluation.settings import Settings
 from epsball.evaluation.transfer.rates import paired_change
 from epsball.results.outputs import Example
 from epsball.results.shards import ShardStore
-from epsball.runtime.messages import logger, option, silenced, some_of, warn
+from epsball.runtime.messages import option, silenced, some_of, warn
 from epsball.training import validation
-from epsball.training.keeping import Epoch
 from epsball.training.trainer import Trainer
 from epsball.training.training_data import relabelled
 
@@ -33,7 +31,7 @@ def measure(
     rows, summary, examples = _before_and_after(trainer, settings, shards, illustrated)
     summary |= {
         "plan": plan.described(),
-        "history": [epoch.stored() for epoch in _with_kept_epoch_confirmed(trainer)],
+        "history": [epoch.stored() for epoch in trainer.history],
         "collapses": [epoch.stored() for epoch in trainer.collapses],
         "kept_epoch": trainer.kept_epoch,
         "training_images": len(data.real),
@@ -53,20 +51,6 @@ def measure(
             "generated_accuracy": validation.accuracy(best, unseen, None, plan.threat(plan.judged_phase), plan.seed),
         }
     return rows, summary, examples
-
-
-def _with_kept_epoch_confirmed(trainer: Trainer) -> list[Epoch]:
-    """The history, in which all of the kept epoch's survivors have had the further attacks."""
-    history, plan = list(trainer.history), trainer.plan
-    kept = history[trainer.kept_epoch - 1]
-    if not trainer.kept_epoch or kept.balanced_accuracy is None:  # an epoch of format 1 stays as it was stored
-        return history
-    best = trainer.fast_model_of(trainer.model_with("best"))
-    held_out = validation.check(best, trainer.data.validation, plan.threat(plan.phases[-1]), plan.seed, 1.0)
-    logger.info(f"Epoch {kept.epoch} is kept; held out, under further attacks: robust {held_out.robust:.1%}")
-    if held_out.robust < kept.pgd_accuracy:
-        history[kept.epoch - 1] = replace(kept, pgd_accuracy=held_out.robust, balanced_accuracy=held_out.balanced)
-    return history
 
 
 def _warn_of_the_limit(trainer: Trainer, summary: dict[str, Any]) -> None:

@@ -40,6 +40,7 @@ class Trainer:
         """Each sent the run back to an earlier epoch. What came after that one is no longer in `history`."""
         self.kept_epoch = 0
         """0 stands for the weights "before"."""
+        self._is_confirmed = False
         self.weights = {name: _weights_of(self.model) for name in ("before", "phase start")}
         """Once an epoch is done, also "last" and "best"."""
         # Fresh weights differ each time that they are made.
@@ -59,6 +60,9 @@ class Trainer:
                 keeping.warn_of_collapse(self.history[first : first + epochs_of(phase)])
             first += epochs_of(phase)
         self._win_back_clean_accuracy(first, after_epoch)
+        if self.kept_epoch and not self._is_confirmed:
+            self._confirm_kept_epoch()
+            after_epoch()
 
     def _run_phase(self, phase_index: int, first: int, after_epoch: Callable[[], None]) -> None:
         """`first` is where the phase starts in `history`."""
@@ -148,6 +152,17 @@ class Trainer:
             self.kept_epoch = kept
             self.weights["best"] = self.weights["last" if kept else "before"]
 
+    def _confirm_kept_epoch(self) -> None:
+        """All of its survivors get the further attacks, of which the other epochs' had only a sample."""
+        plan, kept = self.plan, self.history[self.kept_epoch - 1]
+        best = self.fast_model_of(self.model_with("best"))
+        held_out = validation.check(best, self.data.validation, plan.threat(plan.phases[-1]), plan.seed, 1.0)
+        logger.info(f"Epoch {kept.epoch} is kept; held out, under further attacks: robust {held_out.robust:.1%}")
+        if held_out.robust < kept.pgd_accuracy:
+            lowered = replace(kept, pgd_accuracy=held_out.robust, balanced_accuracy=held_out.balanced)
+            self.history[kept.epoch - 1] = lowered
+        self._is_confirmed = True
+
     def _criterion(self, phase: Phase) -> keeping.Criterion:
         balance, held_out = self._learner.balance, self.data.validation
         if phase.search is None:
@@ -186,6 +201,7 @@ class Trainer:
             "history": [epoch.stored() for epoch in self.history],
             "collapses": [epoch.stored() for epoch in self.collapses],
             "kept_epoch": self.kept_epoch,
+            "is_confirmed": self._is_confirmed,
             "weights": self.weights,
             "live": _weights_of(self.model) if self.plan.averaging else self.weights["last"],
             "optimiser": self._learner.optimiser.state_dict(),
@@ -196,6 +212,7 @@ class Trainer:
         self.history = [Epoch(**epoch) for epoch in state["history"]]
         self.collapses = [Epoch(**epoch) for epoch in state["collapses"]]
         self.kept_epoch = state["kept_epoch"]
+        self._is_confirmed = state["is_confirmed"]
         self.weights = state["weights"]
         self._learner.start_from(self.weights["last"])
         self.model.module.load_state_dict(state["live"])
