@@ -17,10 +17,7 @@ _STEP_SHARE = 0.0055
 
 def suited_plan(choices: Choices, facts: Facts) -> Plan:
     """The paper's regimes keep the paper's settings."""
-    plan = make_plan(_filled(choices, facts), facts)
-    if facts.fresh and facts.real >= _MANY_IMAGES and not follows_the_paper(list(plan.phases)):
-        return replace(plan, eps_warm_up=0.4, decay=1.0)
-    return plan
+    return make_plan(_filled(choices, facts), facts)
 
 
 def _filled(choices: Choices, facts: Facts) -> Choices:
@@ -28,7 +25,7 @@ def _filled(choices: Choices, facts: Facts) -> Choices:
     if choices.recipe.strip().lower() == AUTO:
         # One step is enough only for a network that learns everything under attack, from many images.
         one_step = facts.fresh and not few and choices.steps in (None, 1)
-        choices = replace(choices, recipe="n-fgsm(noise=1)+gce" if one_step else f"pgd(steps={choices.steps or 2})")
+        choices = replace(choices, recipe="n-fgsm+gce" if one_step else f"pgd(steps={choices.steps or 2})")
     if follows_the_paper(parse_phases(choices)):
         return choices
 

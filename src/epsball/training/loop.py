@@ -26,6 +26,8 @@ from epsball.training.recipes import Phase
 from epsball.training.step import Backpropagation, perturbed
 from epsball.training.training_data import ImageSet, TrainingData
 
+EPS_WARM_UP = 0.15
+"""The share of the first phase over which eps grows from zero. A full budget at once can stall a fresh network."""
 _STEPS_BETWEEN_LOSS_CHECKS = 50
 """Looking at the loss makes a GPU wait."""
 
@@ -66,7 +68,7 @@ class Learner:
         classifier = self._fast_model.classifier
         count = steps_per_epoch(images, plan)
         steps = count * epochs_of(phase)
-        warm_up_steps = plan.eps_warm_up * steps if plan.ramps_eps and phase_index == 0 else 1
+        warm_up_steps = EPS_WARM_UP * steps if plan.ramps_eps and phase_index == 0 else 1
 
         epoch_rng = Rng.seeded(plan.seed, torch.arange(1)).at(phase_index, epoch)
         seed_models(int(epoch_rng.at("dropout").integers(2**31)) + process_group().rank, classifier.device)

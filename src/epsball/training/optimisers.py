@@ -12,7 +12,8 @@ from epsball.runtime.devices import pick_dtype
 from epsball.training.plan import Plan
 
 _WARM_UP = 0.03
-"""A share of a phase's steps."""
+_DECAY = 0.7
+"""Both are shares of a phase's steps."""
 _ADAM_TO_MUON = 0.2
 """With Muon, what it does not update gets AdamW at this share of its learning rate."""
 
@@ -21,7 +22,6 @@ class Optimiser:
     """The rate warms up, holds, and then falls in a straight line to zero over each phase."""
 
     def __init__(self, network: nn.Module, head: int | None, plan: Plan, head_boost: float) -> None:
-        self._decay = plan.decay
         uses_muon = plan.optimiser == "muon"
         hidden = {id(weight) for weight in _dense_weights(network) if uses_muon} - {head}
         self._matrices = [p for p in network.parameters() if p.requires_grad and id(p) in hidden]
@@ -46,7 +46,7 @@ class Optimiser:
         self._rates = [[group["lr"] for group in optimiser.param_groups] for optimiser in self._optimisers]
 
     def step(self, step: int, steps: int) -> None:
-        scale = min((step + 1) / (_WARM_UP * steps), 1, (1 - step / steps) / self._decay)
+        scale = min((step + 1) / (_WARM_UP * steps), 1, (1 - step / steps) / _DECAY)
         for weight, view in zip(self._matrices, self._views, strict=True):
             view.grad = None if weight.grad is None else _as_matrix(torch.empty_like(weight).copy_(weight.grad))
         for optimiser, rates in zip(self._optimisers, self._rates, strict=True):

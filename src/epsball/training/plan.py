@@ -78,10 +78,6 @@ class Plan:
     seed: int
     balance: bool = False
     max_clean_drop: float | None = None
-    eps_warm_up: float = 0.15
-    """The share of the first phase over which eps grows from zero. A full budget at once can stall a fresh network."""
-    decay: float = 0.7
-    """The share of each phase over which the rate falls to zero."""
 
     def described(self) -> dict[str, Any]:
         """Settings with a default are left out while they have it, so a plan of format 1 reads as it was stored."""

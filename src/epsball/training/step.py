@@ -91,9 +91,10 @@ class Backpropagation:
         with torch.enable_grad(), shared.no_sync() if shared and not is_last else nullcontext():
             part = select(batch, rows)
             losses = phase.loss(partial(self._logits, fast_model, part.labels), part)
-            losses, weights = losses if isinstance(losses, tuple) else (losses, torch.ones_like(losses))
-            if self.balance is not None:
-                weights = weights * self.balance.weights[part.labels]
+            if isinstance(losses, tuple):  # with class weights on top of its own, a run lost a class
+                losses, weights = losses
+            else:
+                weights = torch.ones_like(losses) if self.balance is None else self.balance.weights[part.labels]
             require(losses.requires_grad, f"No gradient reaches the weights of {fast_model.name}.")
             total = losses @ weights
             with unless_out_of_memory() if shared else nullcontext():  # the others cannot start this exchange again

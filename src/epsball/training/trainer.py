@@ -15,7 +15,7 @@ from epsball.runtime.messages import logger
 from epsball.training import keeping, validation
 from epsball.training.adapting import Adapted, private_copy
 from epsball.training.keeping import Epoch
-from epsball.training.loop import Learner
+from epsball.training.loop import EPS_WARM_UP, Learner
 from epsball.training.losses import Standard
 from epsball.training.plan import Plan, epochs_of
 from epsball.training.recipes import Phase
@@ -71,7 +71,7 @@ class Trainer:
         while (done := len(self.history) - first) < epochs_of(phase):
             self._run_epoch(phase, phase_index, done, images)
             # Until half an epoch after eps is reached, any model does far better against one step than against many.
-            at_full_eps = phase_index > 0 or done + 1 >= self.plan.eps_warm_up * epochs_of(phase) + 0.5
+            at_full_eps = phase_index > 0 or done + 1 >= EPS_WARM_UP * epochs_of(phase) + 0.5
             gap_suffices = at_full_eps and phase.search is not None and phase.search.steps == 1
             if phase.stronger() and keeping.has_overfitted(
                 self.history[first:], len(self.data.validation), gap_suffices
