@@ -91,7 +91,7 @@ class Backpropagation:
         with torch.enable_grad(), shared.no_sync() if shared and not is_last else nullcontext():
             part = select(batch, rows)
             losses = phase.loss(partial(self._logits, fast_model, part.labels), part)
-            if isinstance(losses, tuple):  # with class weights on top of its own, a run lost a class
+            if isinstance(losses, tuple):  # class weights on top of the loss's own can lose a class
                 losses, weights = losses
             else:
                 weights = torch.ones_like(losses) if self.balance is None else self.balance.weights[part.labels]
